@@ -1,0 +1,1 @@
+"""Token cache -> batches of one shape: packing, order, masking. NumPy only."""

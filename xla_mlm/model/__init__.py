@@ -1,0 +1,1 @@
+"""Loading stock models, and calling them on packed rows. No torch_xla."""

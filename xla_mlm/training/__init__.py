@@ -1,0 +1,1 @@
+"""The Trainer subclass, checkpoints, metrics and the planner."""

@@ -1,10 +1,12 @@
 """Blocks of input -> a token cache, on several threads, in order and in bounded memory."""
 
+import contextlib
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from xla_mlm import console
 from xla_mlm.corpus import notes
 from xla_mlm.corpus.documents import Block, Tokens, count_in_spans, offsets_of
 from xla_mlm.corpus.encoder import Encoder
+from xla_mlm.corpus.reading import Corpus, no_documents_error, parse
 from xla_mlm.corpus.writer import CacheWriter, hash_documents
 from xla_mlm.errors import UserError
 
@@ -26,37 +29,50 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def build(
-    blocks: Iterable[Block], size: int | None, encoder: Encoder, writer: CacheWriter, name: str, workers: int
-) -> None:
-    """Threads serve because Arrow, NumPy and fast tokenizers release the GIL; and unlike a fork, they are safe
-    in a process that has started XLA."""
-    with console.progress("Tokenising", size, "B") as advance:
-        lock = threading.Lock()
+def build(corpus: Corpus, encoder: Encoder, writer: CacheWriter) -> None:
+    """Tokenise whatever the writer's finished shards do not yet hold.
 
+    Threads serve because Arrow, NumPy and fast tokenizers release the GIL; and unlike a fork, they are safe in a
+    process that has started XLA.
+    """
+    name, limit = corpus.settings.name, corpus.settings.limit
+    workers = corpus.settings.workers or core_count()
+    check_fit = partial(notes.check_fit, writer.counts, name, encoder.name, encoder.vocabulary.is_protein)
+    finished = writer.ledger.blocks
+    lock = threading.Lock()
+
+    def jobs(advance: Callable[[int], object]) -> Iterator[Callable[[], tuple[Tokens, np.ndarray]]]:
         def report(amount: int) -> None:
             with lock:
                 advance(amount)
 
-        def jobs() -> Iterator[Callable[[], tuple[Tokens, np.ndarray]]]:
-            finished = writer.ledger.blocks
-            for index, block in enumerate(blocks):
-                if index < finished:
-                    report(block.size)
-                else:
-                    yield lambda block=block: _tokenise(block, encoder, report)  # type: ignore[misc]
+        for index, block in enumerate(corpus.blocks()):
+            if index < finished:
+                report(block.size)
+            else:
+                yield partial(_tokenise, block, encoder, report)
 
-        for done, (tokens, hashes) in enumerate(_in_order(jobs(), workers), 1):
+    with (
+        console.progress("Tokenising", corpus.size, "B") as advance,
+        encoder.on_several_cores() if workers > 1 else contextlib.nullcontext(),
+        contextlib.closing(_in_order(jobs(advance), workers)) as results,
+    ):
+        for done, (tokens, hashes) in enumerate(results, 1):
+            if limit is not None and (room := limit - writer.counts["documents"]) <= len(hashes):
+                lengths = tokens.lengths[:room]
+                kept = _counted(Tokens(tokens.ids[: lengths.sum()], lengths, tokens.counts), encoder)
+                writer.add(kept, hashes[:room])
+                break
             writer.add(tokens, hashes)
             if done >= _BLOCKS_BEFORE_JUDGING and writer.counts["documents"] >= _DOCUMENTS_BEFORE_JUDGING:
-                notes.check_fit(writer.counts, name, encoder.name, encoder.vocabulary.is_protein)
+                check_fit()
     if not writer.counts["documents"]:
-        raise UserError(f"{name} holds no documents: it is empty or blank. Check that it is the right file.")
-    notes.check_fit(writer.counts, name, encoder.name, encoder.vocabulary.is_protein)
+        raise no_documents_error(name)
+    check_fit()
     writer.finish()
 
 
-def _in_order(jobs: Iterable[Callable[[], T]], workers: int) -> Iterator[T]:
+def _in_order(jobs: Iterable[Callable[[], T]], workers: int) -> Generator[T, None, None]:
     """Like `Executor.map`, which would read the whole input before giving its first result."""
     running: deque[Future[T]] = deque()
     pool = ThreadPoolExecutor(workers, "tokenise", console.set_main, (console.is_main(),))
@@ -72,26 +88,54 @@ def _in_order(jobs: Iterable[Callable[[], T]], workers: int) -> Iterator[T]:
 
 
 def _tokenise(block: Block, encoder: Encoder, report: Callable[[int], None]) -> tuple[Tokens, np.ndarray]:
-    found = block.parse()
-    assert not isinstance(found, Tokens)
-    tokens = encoder.encode(found.texts, found.is_fasta)
-    counts = found.counts + tokens.counts
+    reported = 0
+
+    def report_share(share: float) -> None:
+        nonlocal reported
+        reported += int(share * block.size)
+        report(int(share * block.size))
+
+    found = parse(block)
+    if isinstance(found, Tokens):
+        tokens, is_fasta = _unframed(found, block.source, encoder), encoder.vocabulary.is_protein
+    else:
+        tokens, is_fasta = encoder.encode(found.texts, found.is_fasta, report_share), found.is_fasta
     lengths = tokens.lengths[tokens.lengths > 0]
-    counts.update(tokenless=len(tokens.lengths) - len(lengths), fasta_documents=len(lengths) * found.is_fasta)
-    counts.update(_count_special(tokens.ids, lengths, encoder))
-    report(block.size)
-    tokens = Tokens(tokens.ids, lengths, counts)
+    counts = found.counts + tokens.counts
+    counts.update(tokenless=len(tokens.lengths) - len(lengths), fasta_documents=len(lengths) * is_fasta)
+    tokens = _counted(Tokens(tokens.ids, lengths, counts), encoder)
+    report(block.size - reported)
     return tokens, hash_documents(tokens)
 
 
-def _count_special(ids: np.ndarray, lengths: np.ndarray, encoder: Encoder) -> Counter[str]:
-    special_ids = np.flatnonzero(encoder.vocabulary.is_special)
-    special = int(np.isin(ids, special_ids.astype(ids.dtype), kind="sort").sum())
-    if not special:
-        return Counter()
-    unknown = count_in_spans(ids == encoder.unknown_id, offsets_of(lengths))
-    return Counter(
-        special_tokens=special - int(unknown.sum()),
-        unknown_tokens=int(unknown.sum()),
-        unknown_documents=int((2 * unknown > lengths).sum()),
+def _unframed(rows: Tokens, source: str, encoder: Encoder) -> Tokens:
+    """Rows that were tokenised elsewhere, without the special tokens at their two ends."""
+    vocabulary = encoder.vocabulary
+    outside = rows.ids[(rows.ids < 0) | (rows.ids >= vocabulary.size)]
+    if len(outside):
+        raise UserError(
+            f"{source} holds the id {outside[0]}, but {encoder.name} has only {vocabulary.size:,} tokens. "
+            "Use the tokenizer that the file was written with."
+        )
+    if encoder.rare_residues_to_x:
+        raise UserError(f"{source} is already tokenised, so --rare_residues_to_x cannot apply. Leave the flag out.")
+    is_body = ~np.isin(rows.ids, [*vocabulary.prefix, *vocabulary.suffix, vocabulary.pad_id])
+    offsets = offsets_of(rows.lengths)
+    # A token stays if its row has body at or before it, and at or after it.
+    before = offsets_of(is_body)
+    keep = (before[1:] > before[offsets[:-1]].repeat(rows.lengths)) & (
+        before[:-1] < before[offsets[1:]].repeat(rows.lengths)
     )
+    return Tokens(rows.ids[keep].astype(encoder.id_type), count_in_spans(keep, offsets))
+
+
+def _counted(tokens: Tokens, encoder: Encoder) -> Tokens:
+    """The same tokens, with the special and the unknown ones among them counted."""
+    ids, counts = tokens.ids, Counter(tokens.counts)
+    special_ids = np.flatnonzero(encoder.vocabulary.is_special).astype(ids.dtype)
+    special = int(np.count_nonzero(np.isin(ids, special_ids, kind="sort")))
+    unknown = count_in_spans(ids == encoder.unknown_id, offsets_of(tokens.lengths)) if special else np.zeros(1)
+    counts["unknown_tokens"] = int(unknown.sum())
+    counts["unknown_documents"] = int((2 * unknown > tokens.lengths).sum())
+    counts["special_tokens"] = special - counts["unknown_tokens"]
+    return Tokens(ids, tokens.lengths, counts)

@@ -39,7 +39,7 @@ class Block:
     """Whole records, not yet parsed: a worker parses them, and a resumed build skips them for free."""
 
     parse: Callable[[], Documents | Tokens]
-    source: str = ""
+    source: str = ""  # The file, for messages.
     size: int = 0  # For the progress bar: bytes of the file as stored.
 
 
@@ -51,10 +51,15 @@ def without_blanks(texts: pa.Array, names: Callable[[], Sequence[object]], count
 
     def kept_names() -> list[str]:
         every = names()
-        return [str(every[i]) for i in kept]
+        return [str(every[i]) for i in kept.tolist()]
 
     counts = Counter({count_as: len(texts) - len(kept)} if count_as else {})
     return Documents(texts if len(kept) == len(texts) else texts.take(kept), kept_names, counts)
+
+
+def no_documents(**counts: int) -> Block:
+    """A block that only carries counts."""
+    return Block(lambda: Documents(pa.array([], pa.large_string()), list, Counter(counts)))
 
 
 def flatten(texts: pa.Array) -> tuple[bytes, np.ndarray]:
@@ -79,7 +84,10 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 
 def count_in_spans(flags: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """How many flags are set between each offset and the next."""
-    return np.diff(np.searchsorted(np.flatnonzero(flags), offsets))
+    # Summing bits eight at a time is several times faster than listing or summing the flags.
+    bits = np.append(np.packbits(flags, bitorder="little"), np.uint8(0))
+    byte, bit = np.divmod(offsets, 8)
+    return np.diff(offsets_of(np.bitwise_count(bits))[byte] + np.bitwise_count(bits[byte] & ((1 << bit) - 1)))
 
 
 def too_large(where: str) -> UserError:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
+import uuid
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from xla_mlm.corpus import storage
 from xla_mlm.errors import UserError
 
 FORMAT_VERSION = 1
@@ -30,12 +31,15 @@ class Ledger:
     fingerprint: str | None = None  # Set last: a cache without one is unfinished.
 
     @classmethod
-    def read(cls, directory: Path) -> Ledger | None:
-        values = read_versioned(directory / LEDGER, FORMAT_VERSION)
+    def read(cls, directory: Path | str) -> Ledger | None:
+        values = read_versioned(f"{directory}/{LEDGER}", FORMAT_VERSION)
+        if values is None:
+            return None
         try:
-            return None if values is None else cls(**values | {"counts": Counter(values["counts"])})
+            values["counts"] = Counter(values["counts"])
+            return cls(**values)
         except (KeyError, TypeError) as error:
-            raise UserError(f"{directory / LEDGER} is damaged. Delete its folder and make it again.") from error
+            raise UserError(f"{directory}/{LEDGER} is damaged. Delete its folder and make it again.") from error
 
     def write(self, directory: Path) -> None:
         counts = {key: int(count) for key, count in self.counts.items() if count}
@@ -46,18 +50,17 @@ def shard_name(index: int) -> str:
     return f"data-{index:05d}.arrow"
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any] | None:
+def read_versioned(path: str, newest: int) -> dict[str, Any] | None:
     """A JSON file's values without `format_version`, or None if there is no such file."""
-    try:
-        values = json.loads(path.read_bytes())
-        version = int(values.pop("format_version"))
-    except (FileNotFoundError, NotADirectoryError):
+    values = storage.read_json(path)
+    if values is None:
         return None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged. Delete its folder and make it again.") from error
+    version = values.pop("format_version", None)
+    if not isinstance(version, int):
+        raise UserError(f"{path} is damaged: it has no format version. Delete its folder and make it again.")
     if version > newest:
         raise UserError(
-            f"{path.parent} has format version {version}, and this xla-mlm reads up to {newest}. "
+            f"{path} has format version {version}, and this xla-mlm reads up to {newest}. "
             "Upgrade xla-mlm, or prepare the corpus again."
         )
     return values
@@ -65,6 +68,6 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any] | None:
 
 def write_json(path: Path, values: object) -> None:
     """Replace the file in one step, so that a reader never sees half of it."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     partial.write_text(json.dumps(values))
     partial.replace(path)

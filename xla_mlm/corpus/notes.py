@@ -4,8 +4,11 @@ from collections import Counter
 
 from xla_mlm.errors import UserError
 
+GUESSED = "column:"  # Begins the key that names a guessed column.
 _WORDING = {
     "empty_files": "empty files",
+    "columnless_files": "files without columns, where --text_column_name does not apply",
+    "repeated_headers": "repeated header rows left out",
     "title_lines": "lines of titles or comments, outside the records, left out",
     "empty_records": "records without text left out",
     "annotations": "A3M structure annotations (such as ss_pred) left out",
@@ -25,7 +28,8 @@ _SPACING_OF_WORDS = (0.05, 0.5)
 
 
 def describe(counts: Counter[str]) -> list[str]:
-    notes = [f"{wording}: {counts[key]:,}" for key, wording in _WORDING.items() if counts[key]]
+    notes = [f"text taken from the column {key.removeprefix(GUESSED)!r}" for key in counts if key.startswith(GUESSED)]
+    notes += [f"{wording}: {counts[key]:,}" for key, wording in _WORDING.items() if counts[key]]
     if counts["unknown_tokens"]:
         notes.append(
             f"unknown tokens: {counts['unknown_tokens']:,} ({counts['unknown_tokens'] / counts['tokens']:.2%})"

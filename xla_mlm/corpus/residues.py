@@ -73,7 +73,7 @@ class ResidueRule:
     def _flatten(self, texts: pa.LargeStringArray) -> tuple[bytes, np.ndarray]:
         data, offsets = flatten(texts)
         if not data.isascii():  # Sequences pasted from a web page bring no-break and zero-width spaces.
-            texts = pc.replace_substring_regex(texts, r"[\p{Z}\p{Cf}\x{85}]", "")
+            texts = pc.replace_substring_regex(texts, r"[\p{Z}\p{Cf}\x{85}]", " ")
             data, offsets = flatten(texts)
         for i, token in enumerate(self.special_tokens):
             written = token.encode()

@@ -1,6 +1,6 @@
 """Which corpus to read, and how."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class CorpusSettings:
     cache_dir: str | None = None
     overwrite_cache: bool = False
     workers: int | None = None  # None: every core.
+    limit: int | None = None  # Only this many documents, from the start.
+    token: str | None = field(default=None, repr=False)  # For a private dataset on the Hub.
 
     @property
     def name(self) -> str:

@@ -4,91 +4,97 @@ import contextlib
 import glob
 import json
 import os
-import stat
+import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 import xxhash
 
 from xla_mlm import console
+from xla_mlm.corpus import folders, storage
 from xla_mlm.corpus.ledger import write_json
+from xla_mlm.corpus.settings import CorpusSettings
+from xla_mlm.corpus.storage import Entry
 from xla_mlm.errors import UserError
 
+STANDARD_INPUT = Entry("standard input", None, None)
 # File times are coarse: a file this fresh could change again without its times changing.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
 
-@dataclass(frozen=True)
-class File:
-    path: str
-    size: int | None  # None for a pipe.
-
-    @property
-    def name(self) -> str:
-        return "standard input" if self.path == "-" else self.path
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        if self.path == "-":
-            yield sys.stdin.buffer
-            return
-        with contextlib.ExitStack() as stack:
-            try:
-                file = stack.enter_context(open(self.path, "rb"))
-            except OSError as error:
-                raise UserError(f"Cannot read {self.path}: {error.strerror}. Check its permissions.") from error
-            yield file
-
-    def identity(self, memo_folder: Path) -> str | None:
-        """A digest of the content; None for a pipe. An untouched file is read only the first time."""
-        if self.size is None:
-            return None
-        status = os.stat(self.path)
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-        memo = memo_folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(os.path.realpath(self.path)))}.json"
-        with contextlib.suppress(OSError, ValueError):
-            known_stamp, known_digest = json.loads(memo.read_bytes())
-            if known_stamp == stamp:
-                return known_digest
-        is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS
-        digest = xxhash.xxh3_128()
-        with self.open() as file, console.progress(f"Checking {self.path}", self.size, "B") as advance:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-                advance(len(chunk))
-        if is_settled:
-            memo_folder.mkdir(parents=True, exist_ok=True)
-            write_json(memo, [stamp, digest.hexdigest()])
-        return digest.hexdigest()
-
-
-def find_files(sources: Sequence[str]) -> list[File]:
+def find_files(settings: CorpusSettings) -> list[Entry]:
     """Sources keep their order; the files of one folder or pattern are sorted by name."""
-    if not sources:
+    if not settings.sources:
         raise UserError("No corpus was named. Pass --train_file or --dataset_name.")
-    return [file for source in sources for file in _expand(source)]
+    return [file for source in settings.sources for file in _expand(storage.normalise(source), settings.split)]
 
 
-def _expand(source: str) -> list[File]:
+def is_pipe(settings: CorpusSettings) -> bool:
+    """Whether some source can be read only once, and so not by each of several processes."""
+    paths = [storage.normalise(source) for source in settings.sources]
+    return any(
+        path == "-" or (os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))) for path in paths
+    )
+
+
+def suffix(path: str) -> str:
+    """The ending that hints at a file's format: `.csv` for `Data.CSV.gz`."""
+    path = path.partition("?")[0] if storage.is_url(path) else path
+    return os.path.splitext(re.sub(r"\.(gz|bgz|zst|zstd|bz2|xz)$", "", path.lower()))[1]
+
+
+@contextlib.contextmanager
+def open_source(file: Entry) -> Iterator[IO[bytes]]:
+    if file is STANDARD_INPUT:
+        yield sys.stdin.buffer
+        return
+    with storage.open_file(file.path) as opened:
+        yield opened
+    if file.stamp and not storage.is_url(file.path) and storage.entry(file.path) != file:
+        raise UserError(f"{file.path} changed while it was being read. Wait until it is complete, then run again.")
+
+
+def identity(file: Entry, memo_folder: Path) -> str | None:
+    """What changes with the content, if anything can be known to. An untouched file is read only the first time."""
+    if file.stamp is None:
+        return None
+    if storage.is_url(file.path):
+        return f"{file.path} {file.stamp}"
+    memo = memo_folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(os.path.realpath(file.path)))}.json"
+    with contextlib.suppress(OSError, ValueError):
+        known_stamp, known_digest = json.loads(memo.read_bytes())
+        if known_stamp == file.stamp:
+            return known_digest
+    is_settled = time.time_ns() - os.stat(file.path).st_ctime_ns > _SETTLED_NANOSECONDS
+    digest = xxhash.xxh3_128()
+    with open_source(file) as opened, console.progress(f"Checking {file.path}", file.size, "B") as advance:
+        while chunk := opened.read(1 << 20):
+            digest.update(chunk)
+            advance(len(chunk))
+    if is_settled:
+        with contextlib.suppress(OSError):  # Without the memo, the next start only reads the file again.
+            memo_folder.mkdir(parents=True, exist_ok=True)
+            write_json(memo, [file.stamp, digest.hexdigest()])
+    return digest.hexdigest()
+
+
+def _expand(source: str, split: str) -> list[Entry]:
     if source == "-":
-        return [File(source, None)]
-    path = os.path.expanduser(source)
-    if os.path.exists(path):
-        return _under(path)
-    if matches := sorted(glob.glob(path, recursive=True)):
-        return list(dict.fromkeys(file for match in matches for file in _under(match)))
-    raise UserError(f"{'No file matches' if glob.has_magic(source) else 'There is no file'} {source}. Check the path.")
+        return [STANDARD_INPUT]
+    # In a URL, `?` begins the query.
+    is_pattern = "*" in source.partition("?")[0] if storage.is_url(source) else glob.has_magic(source)
+    if not (is_pattern and storage.is_url(source)) and (found := _at(source, split)):
+        return found
+    paths = storage.matches(source) if is_pattern else []
+    if found := list(dict.fromkeys(file for path in paths for file in _at(path, split))):
+        return found
+    raise UserError(f"{'No file matches' if is_pattern else 'There is no file'} {source}. Check the path.")
 
 
-def _under(path: str) -> list[File]:
-    status = os.stat(path)
-    if not stat.S_ISDIR(status.st_mode):
-        return [File(path, status.st_size if stat.S_ISREG(status.st_mode) else None)]
-    found = sorted(p for p in glob.glob(os.path.join(glob.escape(path), "**"), recursive=True) if os.path.isfile(p))
-    if not found:
-        raise UserError(f"The folder {path} holds no files. Check the path.")
-    return [File(p, os.path.getsize(p)) for p in found]
+def _at(path: str, split: str) -> list[Entry]:
+    if storage.is_folder(path):
+        return folders.corpus_files(folders.split_folder(path, split))
+    return [file] if (file := storage.entry(path)) else []

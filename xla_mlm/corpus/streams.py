@@ -29,7 +29,8 @@ class Stream:
     def __init__(self, file: IO[bytes], name: str) -> None:
         self.name = name
         self._stored = _Stored(file)
-        self.compression, self._reader = _decompressor(self._stored)
+        self.compression: str | None = None
+        self._reader: Any = None
         self.head = self._read()  # The first block, from which the format is told.
 
     @property
@@ -45,32 +46,43 @@ class Stream:
 
     def _read(self) -> bytes:
         try:
-            chunk = self._reader.read(documents.BLOCK_BYTES)
+            if self._reader is None:
+                self.compression, self._reader = _decompressor(self._stored)
+            return self._reader.read(documents.BLOCK_BYTES)
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             problem = "is cut short" if isinstance(error, EOFError) else f"cannot be read ({error})"
             kind = f"the {self.compression} archive" if self.compression else "the file"
             raise UserError(
                 f"{self.name}: {kind} {problem}; reading stopped at byte {self.position:,}. Fetch or write it again."
             ) from error
-        return chunk
 
 
 class _Stored(io.RawIOBase):
-    """Counts what is read, and lets the first bytes be seen twice."""
+    """Counts what is read, lets the first bytes be seen twice, and reads in full, so that blocks are repeatable."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self.magic = self._pending = file.read(10)
+        self._pending = b""
         self.position = 0
 
-    def readable(self) -> bool:
-        return True
+    def peek(self, size: int) -> bytes:
+        self._pending = self.read(size)
+        self.position -= len(self._pending)
+        return self._pending
 
     def read(self, size: int = -1) -> bytes:
-        data, self._pending = self._pending[:size], self._pending[size:]
-        data += self._file.read(size - len(data))
-        self.position += len(data)
-        return data
+        parts = [self._pending[:size]] if self._pending else []
+        self._pending = self._pending[size:]
+        wanted = size - sum(map(len, parts))
+        try:
+            while wanted and (part := self._file.read(wanted)):
+                parts.append(part)
+                wanted -= len(part)
+        except Exception as error:  # Each remote file system has errors of its own.
+            raise OSError(str(error) or type(error).__name__) from error
+        finally:
+            self.position += size - wanted
+        return b"".join(parts)
 
 
 class _Zstd(io.RawIOBase):
@@ -107,13 +119,14 @@ class _Zstd(io.RawIOBase):
 
 
 def _decompressor(stored: Any) -> tuple[str | None, Any]:
-    if stored.magic.startswith(b"\x1f\x8b"):
+    magic = stored.peek(10)
+    if magic.startswith(b"\x1f\x8b"):
         return "gzip", gzip.GzipFile(fileobj=stored, mode="rb")
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", stored.magic):  # pzstd begins with a skippable frame.
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):  # pzstd begins with a skippable frame.
         return "zstd", _Zstd(stored)
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", stored.magic):
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", magic):
         return "bz2", bz2.BZ2File(stored)
-    if stored.magic.startswith(b"\xfd7zXZ\x00"):
+    if magic.startswith(b"\xfd7zXZ\x00"):
         return "xz", lzma.LZMAFile(stored)
     return None, stored
 

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from xla_mlm import console
+from xla_mlm.corpus import sentencepiece_model
 from xla_mlm.corpus.hub import HubOptions, check_model_type, first_line, model_type_of, read_config
 from xla_mlm.corpus.vocabulary import residue_ids, special_ids
 from xla_mlm.errors import UserError
@@ -18,9 +19,11 @@ _FEWEST_ORDINARY_TOKENS = 2
 
 
 def load_tokenizer(name: str, hub: HubOptions, model_type: str | None = None) -> PreTrainedTokenizerBase:
-    """Load from a folder or the Hub. `model_type` serves only where the files do not say what they are."""
+    """From a folder, the Hub or a SentencePiece file. `model_type` serves where the files do not state theirs."""
     if os.path.isfile(name):
-        raise UserError(f"{name} is a file. Name the folder that holds the tokenizer's files.")
+        if name.endswith((".json", ".txt")):
+            raise UserError(f"{name} is one file of a tokenizer. Name the folder that holds it.")
+        return sentencepiece_model.load(name)
     config = read_config(name, hub)
     options = hub.kwargs()
     if not config.get("model_type") and (kind := _tokenizer_type(name, hub, model_type_of(config) or model_type)):

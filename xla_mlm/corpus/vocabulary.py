@@ -20,7 +20,7 @@ _LARGEST_PROTEIN_VOCABULARY = 256
 # Besides residues, protein vocabularies hold gap signs and placeholders such as <null_1>.
 _PROTEIN_EXTRA = re.compile(rf"{WORD_MARK}?[-.*|#?]?|<.+>|\[.+\]")
 # Texts on which tokenizers with one vocabulary but other settings part ways.
-_PROBES = (
+PROBES = (
     "The Quick brown fox, it's 1234.56 years OLD!",
     "  two  spaces\tand a tab\nand a line ",
     "Caf\u00e9 cafe\u0301 \ufb01n \uff21 ``quoted'' \u4e2d\u6587 \u0416\u0443\u043a \U0001f600 a\u200bb\x07",
@@ -138,6 +138,6 @@ def _fingerprint(
     tokenizer: PreTrainedTokenizerBase, tokens: dict[str, int], model: dict[str, Any], frame: object
 ) -> str:
     scores = [round(score, 3) for _, score in model["vocab"]] if model.get("type") == "Unigram" else None
-    probes = [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in _PROBES]
+    probes = [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in PROBES]
     facts = [sorted(tokens.items()), model.get("merges"), scores, frame, probes]
     return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())

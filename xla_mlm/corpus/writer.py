@@ -85,7 +85,7 @@ class CacheWriter:
         """The two files that `save_to_disk` would add. It cannot be used: it copies the data, and is not resumable."""
         feature = {"feature": {"dtype": self.ledger.id_type, "_type": "Value"}, "_type": "List"}
         write_json(self.directory / "dataset_info.json", {"features": {"input_ids": feature}})
-        state = {
+        state: dict[str, object] = {
             "_data_files": [{"filename": shard_name(i)} for i in range(len(self.ledger.shard_documents))],
             "_fingerprint": self.ledger.fingerprint,
             "_format_columns": None,

@@ -58,7 +58,7 @@ def _parse(piece: bytes, name: str, line: int) -> Documents:
     rows = np.flatnonzero(is_sequence)
     letters, line_offsets = flatten(take_spans(piece, starts[rows], ends[rows]))
     if not letters.isascii():  # A header may be in any encoding, since it is not trained on.
-        for row in rows:
+        for row in rows.tolist():
             decode(piece[starts[row] : ends[row]], name, line + row)
     if (stray := letters.find(b">")) >= 0:
         row = rows[np.searchsorted(line_offsets, stray, "right") - 1]

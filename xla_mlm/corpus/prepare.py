@@ -1,0 +1,98 @@
+"""Writing a corpus into a folder of the user's, tokenised, so that training anywhere can start at once."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from xla_mlm import console
+from xla_mlm.corpus import folders, storage
+from xla_mlm.corpus.cache import TokenCache
+from xla_mlm.corpus.encoder import Encoder
+from xla_mlm.corpus.ledger import Ledger, write_json
+from xla_mlm.corpus.open import cache_key, finish_cache, locked, open_corpus, prepared_folder
+from xla_mlm.corpus.reading import Corpus
+from xla_mlm.corpus.settings import CorpusSettings
+from xla_mlm.corpus.shards import RowSettings, write_shards
+from xla_mlm.corpus.sources import find_files
+from xla_mlm.corpus.vocabulary import Vocabulary
+from xla_mlm.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def check_output(output: Path, splits: dict[str, CorpusSettings]) -> None:
+    """Refuse a folder in which preparing would destroy something, or read what it writes."""
+    if output.exists() and not output.is_dir():
+        raise UserError(f"--output_dir {output} is a file. Name a folder.")
+    written = [(output / name).resolve() for name in (*splits, *folders.USUAL_SPLITS)]
+    for settings in splits.values():
+        for source in (*settings.sources, *filter(None, [settings.dataset_name])):
+            path = Path(storage.normalise(source)).resolve()
+            if path.exists() and any(path.is_relative_to(place) or place.is_relative_to(path) for place in written):
+                raise UserError(f"--output_dir {output} overlaps the input {source}. Name a folder apart from it.")
+    for name in splits:
+        place = output / name
+        if place.exists() and not folders.is_ours(str(place)) and (place.is_file() or any(place.iterdir())):
+            raise UserError(f"{place} exists, and `xla-mlm prepare` did not write it. Name another --output_dir.")
+
+
+def remove_splits(output: Path, splits: dict[str, CorpusSettings]) -> None:
+    """Delete what an earlier `prepare` wrote for these splits. Old held-out data goes with the old training data."""
+    for settings in splits.values():
+        if settings.sources and not prepared_folder(settings):
+            find_files(settings)  # A mistyped name must not cost the old corpus.
+    for place in _our_splits(output):
+        if "train" in splits or place.name in splits:
+            with locked(place):
+                shutil.rmtree(place)
+
+
+def prepare_cache(settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase, directory: Path) -> TokenCache:
+    """Build a split in place. Finished shards of the same input are kept."""
+    encoder = Encoder(tokenizer, settings.rare_residues_to_x)
+    corpus = Corpus(settings)
+    key = cache_key(corpus, encoder)
+    with locked(directory):
+        ledger = Ledger.read(directory)
+        is_same = ledger is not None and ledger.key == key
+        is_unfinished = ledger is not None and ledger.fingerprint is None
+        if folders.is_ours(str(directory)) and not is_same and not is_unfinished:
+            raise _occupied(directory)
+        if is_same and not is_unfinished:
+            console.say(f"{directory} is already prepared from this input.")
+        elif is_unfinished and not is_same:
+            console.say(f"{directory} was left unfinished from other input or settings, so it is started again.")
+        cache = finish_cache(directory, key, corpus, encoder)
+        names = [place.name for place in _our_splits(directory.parent) if folders.is_prepared(str(place))]
+        write_json(directory.parent / folders.SPLIT_LIST, {"splits": names})
+    return cache
+
+
+def prepare_shards(
+    settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase, directory: Path, rows: RowSettings
+) -> TokenCache:
+    """Write a split as TFRecord shards, by way of the token cache."""
+    if folders.is_prepared(str(directory)):
+        raise _occupied(directory)
+    cache = open_corpus(settings, tokenizer)
+    with locked(directory):
+        if not write_shards(cache, Vocabulary.of(tokenizer), tokenizer.name_or_path, directory, rows):
+            raise _occupied(directory)
+        (directory.parent / folders.SPLIT_LIST).unlink(missing_ok=True)  # `datasets` does not open these.
+    return cache
+
+
+def _our_splits(output: Path) -> list[Path]:
+    names = sorted(os.listdir(output)) if output.is_dir() else []
+    return [output / name for name in names if folders.is_ours(str(output / name))]
+
+
+def _occupied(directory: Path) -> UserError:
+    return UserError(
+        f"{directory} holds a corpus prepared from other input or settings. "
+        "Name another --output_dir, or pass --overwrite_output_dir to replace it."
+    )

@@ -1,0 +1,133 @@
+"""`xla-mlm prepare`: tokenise a corpus ahead of training, on any machine."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from xla_mlm import console
+from xla_mlm.cli.corpus_flags import add_corpus_flags, add_tokenizer_flags, corpus_settings, hub_options, positive
+from xla_mlm.corpus.light_imports import hide_torch
+from xla_mlm.corpus.storage import is_url
+from xla_mlm.errors import UserError
+
+if TYPE_CHECKING:
+    from xla_mlm.corpus.cache import TokenCache
+    from xla_mlm.corpus.settings import CorpusSettings
+
+_BLOCK_SIZES = (128, 256, 512, 1024, 2048)
+_LONGEST_COUNTED = 1 << 16  # Longer documents share the last bin of the histogram of lengths.
+_ROW_FLAGS = ("block_size", "shard_size", "line_by_line")
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = _parser().parse_args(argv)
+    row_flags = {name: value for name in _ROW_FLAGS if (value := getattr(flags, name))}
+    if row_flags and flags.format != "tfrecord":
+        raise UserError(
+            f"--{next(iter(row_flags))} is for --format tfrecord. The default format keeps whole documents, and rows "
+            "are laid out when training; leave the flag out here."
+        )
+    if is_url(flags.output_dir):
+        raise UserError(f"--output_dir must be a local folder. Prepare there, then copy it to {flags.output_dir}.")
+    if flags.workers:
+        os.environ["RAYON_NUM_THREADS"] = str(flags.workers)  # The fast tokenizers' own threads.
+    hide_torch()
+    from xla_mlm.corpus import prepare
+    from xla_mlm.corpus.open import count_shared
+    from xla_mlm.corpus.shards import RowSettings
+    from xla_mlm.corpus.tokenizer import load_tokenizer
+
+    output = Path(flags.output_dir).expanduser()
+    splits = _splits(flags)
+    prepare.check_output(output, splits)
+    tokenizer = load_tokenizer(flags.tokenizer_name, hub_options(flags), flags.model_type)
+    if flags.overwrite_output_dir:
+        prepare.remove_splits(output, splits)
+    caches = {}
+    for name, settings in splits.items():
+        if flags.format == "tfrecord":
+            caches[name] = prepare.prepare_shards(settings, tokenizer, output / name, RowSettings(**row_flags))
+        else:
+            caches[name] = prepare.prepare_cache(settings, tokenizer, output / name)
+        print(_summary(name, caches[name], tokenizer.num_special_tokens_to_add()), flush=True)
+    if len(caches) == 2 and (shared := count_shared(caches["train"], caches["validation"])):
+        console.warn(f"{shared:,} of {len(caches['validation']):,} validation documents also occur in training.")
+    if "train" in caches:
+        console.say(f"Prepared {output}. Train on it with --train_file {output} and the same tokenizer.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("xla-mlm prepare", description="Tokenise a corpus ahead of training.")
+    add_corpus_flags(parser)
+    add_tokenizer_flags(parser)
+    group = parser.add_argument_group("the output")
+    group.add_argument("--output_dir", required=True, metavar="D", help="gets a subfolder for each split")
+    group.add_argument("--overwrite_output_dir", action="store_true", help="replace what was prepared there before")
+    group.add_argument("--format", choices=("arrow", "tfrecord"), default="arrow", help="default: arrow")
+    either = group.add_mutually_exclusive_group()
+    either.add_argument(
+        "--validation_file",
+        "--eval_data_file",
+        nargs="+",
+        action="extend",
+        metavar="F",
+        help="held-out files (default: the dataset's validation split, if it has one)",
+    )
+    either.add_argument("--split", choices=("train", "validation", "test"), help="read and write only this split")
+    group.add_argument(
+        "--workers", "--preprocessing_num_workers", type=positive, metavar="N", help="default: every core"
+    )
+    group = parser.add_argument_group("with --format tfrecord")
+    group.add_argument(
+        "--block_size", "--max_length", "--max_seq_length", type=positive, metavar="N", help="tokens a row (512)"
+    )
+    group.add_argument("--shard_size", type=positive, metavar="N", help="rows a shard (1000)")
+    group.add_argument("--line_by_line", action="store_true", help="one document a row, as FASTA implies")
+    return parser
+
+
+def _splits(flags: argparse.Namespace) -> dict[str, CorpusSettings]:
+    from xla_mlm.corpus.open import has_split
+
+    train = replace(corpus_settings(flags), workers=flags.workers)
+    if flags.split:
+        return {flags.split: replace(train, split=flags.split)}
+    validation = replace(train, split="validation")
+    if flags.validation_file:
+        files = tuple(flags.validation_file)
+        return {
+            "train": train,
+            "validation": replace(validation, sources=files, dataset_name=None, dataset_config_name=None),
+        }
+    return {"train": train, "validation": validation} if has_split(train, "validation") else {"train": train}
+
+
+def _summary(split: str, cache: TokenCache, special_tokens: int) -> str:
+    import numpy as np
+
+    from xla_mlm.batches.padding import length_histogram, padding_of_histogram
+
+    tokens, longest = cache.ledger.counts["tokens"], int(cache.lengths.max())
+    histogram = length_histogram(cache.lengths, _LONGEST_COUNTED)
+    quantiles = np.searchsorted(np.cumsum(histogram), np.array([0.5, 0.9, 0.99]) * len(cache))
+    median, ninety, ninety_nine = (f"{n:,}{'+' * int(n == _LONGEST_COUNTED)}" for n in quantiles)
+    lines = [
+        f"{split}: {len(cache):,} documents, {tokens:,} tokens",
+        f"lengths: shortest {int(cache.lengths.min()):,}, median {median}, 90% up to {ninety}, "
+        f"99% up to {ninety_nine}, longest {longest:,}",
+        *cache.notes,
+        *([] if cache.ledger.counts["unknown_tokens"] else ["unknown tokens: 0 (0.00%)"]),
+        "block size   padding   with --packing   tokens lost to truncation",
+    ]
+    for block_size in _BLOCK_SIZES:
+        plain, packed = (padding_of_histogram(histogram, block_size, special_tokens, p) for p in (False, True))
+        kept = int(histogram @ np.minimum(np.arange(len(histogram)), block_size - special_tokens))
+        lines.append(f"{block_size:>10}   {plain:>7.1%}   {packed:>14.1%}   {1 - kept / tokens:>25.1%}")
+        if kept == tokens and block_size >= 512:
+            break
+    return "\n  ".join(lines)

@@ -3,3 +3,11 @@
 
 class UserError(Exception):
     """Something the user can mend. The message gives the cause and the remedy."""
+
+
+class PeerLost(Exception):
+    """Another replica is gone. The cause is that replica's to report."""
+
+
+class Stopped(Exception):
+    """A signal ended the run before its last step. The same command continues it."""

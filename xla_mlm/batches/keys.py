@@ -16,7 +16,6 @@ class Purpose(enum.IntEnum):
     MASK = 2
     CROP = 3
     DROPOUT = 4
-    DEVICE_SEED = 5
 
 
 def key(*parts: ArrayLike) -> np.ndarray:

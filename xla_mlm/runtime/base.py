@@ -1,0 +1,97 @@
+"""What training asks of a device. As it stands, this is plain PyTorch on the CPU."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from xla_mlm.runtime.accelerators import RuntimeSettings
+from xla_mlm.runtime.group import Group
+from xla_mlm.runtime.topology import Topology
+
+_process_lock = threading.Lock()
+
+
+class Runtime:
+    compiles = False  # Whether shapes and Python values are baked into compiled graphs.
+    reads_together = False  # Whether reading a weight takes every replica.
+
+    def __init__(self, settings: RuntimeSettings, device: torch.device, topology: Topology, group: Group) -> None:
+        self.settings, self.device, self.topology, self.group = settings, device, topology, group
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """A host tensor, whole on each device."""
+        return tensor.to(self.device)
+
+    def put_batch(self, batch: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        """This replica's rows."""
+        return {name: self.put(torch.from_numpy(values)) for name, values in batch.items()}
+
+    def pin_weight(self, weight: Tensor) -> Tensor:
+        """Fix how a weight lies across the devices."""
+        return weight
+
+    def pin_state(self, state: Tensor) -> Tensor:
+        """The same for optimizer state and gradients."""
+        return state
+
+    def pin_rows(self, activation: Tensor) -> Tensor:
+        return activation
+
+    def end_graph(self) -> None:
+        """Start the work traced so far, without waiting for it."""
+
+    def wait(self) -> None:
+        """Wait for the device to finish, without reading from it."""
+
+    def sum_across_replicas(self, tensors: list[Tensor]) -> None:
+        if self.topology.replicas > 1:
+            sum_as_one(tensors, self.group.sum)
+
+    def read_total(self, tensor: Tensor) -> np.ndarray:
+        """Read a sum over this replica's rows, and return the sum over all rows."""
+        return self.group.sum(tensor.cpu().double()).numpy()
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        # A cast that was cached while a recomputed layer ran without gradients would cut its weight off from them.
+        return torch.autocast(self.device.type, torch.bfloat16, self.settings.bf16, cache_enabled=False)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def recompute(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return torch.utils.checkpoint.checkpoint(function, *arguments, use_reentrant=False)
+
+    def compilations(self) -> int:
+        return 0
+
+    def host_operations(self) -> list[str]:
+        """The operations that the device could not do itself."""
+        return []
+
+    def metrics_report(self) -> str:
+        return "There are no XLA metrics without XLA."
+
+    @contextlib.contextmanager
+    def one_at_a_time(self) -> Iterator[None]:
+        """For building a model when replicas are threads (TPU v2 and v3).
+
+        They share torch's generator, and `from_pretrained` turns weight tying off for the whole process as it runs.
+        """
+        self.group.barrier()
+        with _process_lock:
+            yield
+        self.group.barrier()
+
+
+def sum_as_one(tensors: list[Tensor], sum_in_place: Callable[[Tensor], object]) -> None:
+    """Sum many tensors in one message."""
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    sum_in_place(flat)
+    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(total.view_as(tensor))

@@ -1,0 +1,113 @@
+"""What each process of `xla_spawn.py` runs: `python -m xla_mlm.runtime.replica MODE SCRIPT ARGS...`."""
+
+import importlib.util
+import os
+import signal
+import sys
+import threading
+from concurrent.futures.process import BrokenProcessPool
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from xla_mlm.errors import PeerLost, Stopped, UserError
+from xla_mlm.runtime import signals
+from xla_mlm.runtime.endings import end_process, ending_of, report
+
+LIFELINE_VARIABLE = "XLA_MLM_LIFELINE"
+CORES_VARIABLE = "XLA_MLM_CORES"
+
+_import_lock = threading.Lock()
+
+
+class Script:
+    """Calls a script's `_mp_fn(index)`, with the script's own arguments in sys.argv."""
+
+    def __init__(self, argv: list[str], cores: int | None = None) -> None:
+        self.argv, self.cores = argv, cores
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # `torch_xla.launch` calls the script on threads, which cannot set signal handlers. Unpickling is the one
+        # thing that it lets a caller do on a worker's main thread.
+        self.__dict__.update(state)
+        signals.install()
+
+    def __call__(self, index: int) -> None:
+        try:
+            self._check_cores()
+            self._load()._mp_fn(index)
+        except Stopped as stop:
+            # Every replica stops at the same step, and each is left to close its files.
+            report(ending_of(stop))
+        except BaseException as error:
+            if ending_of(error).status:
+                end_process(error)
+
+    def _check_cores(self) -> None:
+        if self.cores is not None:
+            import torch_xla.runtime as xr
+
+            from xla_mlm.runtime.launch import check_cores
+
+            check_cores(self.cores, xr.local_device_count(), xr.global_device_count())
+
+    def _load(self) -> ModuleType:
+        path = Path(self.argv[0])
+        with _import_lock:
+            if path.stem in sys.modules and getattr(sys.modules[path.stem], "__file__", None) == str(path):
+                return sys.modules[path.stem]
+            sys.argv = list(self.argv)
+            sys.path.insert(0, str(path.resolve().parent))
+            spec = importlib.util.spec_from_file_location(
+                path.stem, path, loader=SourceFileLoader(path.stem, str(path))
+            )
+            assert spec is not None and spec.loader is not None
+            module = importlib.util.module_from_spec(spec)
+            sys.modules.setdefault(path.stem, module)
+            spec.loader.exec_module(module)
+        if not hasattr(module, "_mp_fn"):
+            raise UserError(f"{path} has no `_mp_fn(index)`. Add one that calls the script's main function.")
+        return module
+
+
+def _die_with_the_launcher() -> None:
+    """The launcher holds the other end of this pipe, which the system closes however the launcher ends."""
+    os.read(int(os.environ[LIFELINE_VARIABLE]), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _launch_on_every_core(argv: list[str]) -> None:
+    import torch_xla
+
+    # The workers are in this process's group, and get each signal themselves.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    cores = os.environ.get(CORES_VARIABLE)
+    torch_xla.launch(Script(argv, int(cores) if cores else None))
+
+
+def _join_the_other_processes(argv: list[str], on_xla: bool) -> None:
+    if on_xla and int(os.environ["WORLD_SIZE"]) > 1:
+        from xla_mlm.runtime.cpu_collectives import carry_over_gloo
+        from xla_mlm.runtime.start import environment_group
+
+        group = environment_group()
+        carry_over_gloo(lambda: group)
+    Script(argv)(int(os.environ["RANK"]))
+
+
+def main(mode: str, *argv: str) -> None:
+    threading.Thread(target=_die_with_the_launcher, daemon=True).start()
+    try:
+        if mode == "torch_xla":
+            _launch_on_every_core(list(argv))
+        else:
+            _join_the_other_processes(list(argv), on_xla=mode == "xla_cpu")
+    except BrokenProcessPool:
+        end_process(PeerLost("a replica's process was killed. The system does that when the host runs out of memory."))
+    except Exception as error:
+        end_process(error)
+
+
+if __name__ == "__main__":
+    # By its real name, so that workers can unpickle `Script`.
+    importlib.import_module("xla_mlm.runtime.replica").main(*sys.argv[1:])

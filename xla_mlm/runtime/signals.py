@@ -1,0 +1,53 @@
+"""Turns SIGTERM and a first Ctrl-C into a request to stop, while there is a run that can act on it."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+STOPPING = (signal.SIGTERM, signal.SIGINT)
+
+_requested = threading.Event()
+_listeners: set[int] = set()  # Threads in a run.
+
+
+def stop_requested() -> bool:
+    return _requested.is_set()
+
+
+def install() -> None:
+    """From the main thread, for replicas that are other threads."""
+    for number in STOPPING:
+        signal.signal(number, _handle)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    earlier = [signal.getsignal(number) for number in STOPPING]
+    if on_main_thread:
+        _requested.clear()
+        install()
+    _listeners.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _listeners.discard(threading.get_ident())
+        if on_main_thread:
+            for number, handler in zip(STOPPING, earlier, strict=True):
+                signal.signal(number, handler)
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    if _listeners and not _requested.is_set():
+        _requested.set()
+        if number == signal.SIGINT:
+            # Not `print`, which may be what the signal interrupted.
+            os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C again stops at once.\n")
+    elif number == signal.SIGINT:
+        raise KeyboardInterrupt
+    elif not _listeners:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)

@@ -1,0 +1,42 @@
+"""torch_xla with one device to a replica: a TPU core, or the CPU runtime's device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
+from torch import Tensor
+from torch_xla.utils.checkpoint import checkpoint
+
+from xla_mlm.runtime.base import Runtime
+
+
+class XlaRuntime(Runtime):
+    compiles = True
+
+    def end_graph(self) -> None:
+        torch_xla.sync()
+
+    def wait(self) -> None:
+        xm.wait_device_ops()
+
+    def sum_across_replicas(self, tensors: list[Tensor]) -> None:
+        if self.topology.replicas > 1:
+            xm.all_reduce(xm.REDUCE_SUM, tensors)
+
+    def seed(self, seed: int) -> None:
+        torch_xla.manual_seed(seed)
+
+    def recompute(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        # PyTorch's own does not replay XLA's generator, and XLA would optimise its recomputation away.
+        return checkpoint(function, *arguments)
+
+    def compilations(self) -> int:
+        return metrics.counter_value("UncachedCompile") or 0
+
+    def host_operations(self) -> list[str]:
+        return [name for name in metrics.counter_names() if name.startswith("aten::")]
+
+    def metrics_report(self) -> str:
+        return metrics.metrics_report()

@@ -1,3 +1,17 @@
 """Train masked language models on TPUs with PyTorch/XLA."""
 
+from typing import Any
+
 __version__ = "0.1.0"
+
+
+def train(**options: Any) -> dict[str, Any]:
+    """Run train_mlm.py in this process, with its flags as keywords, and return what all_results.json holds.
+
+    `do_train` is true unless given. A mistake raises `xla_mlm.errors.UserError`; SIGTERM or an interrupt saves a
+    checkpoint and raises `xla_mlm.errors.Stopped`.
+    """
+    from xla_mlm.cli import parsing
+    from xla_mlm.cli import train as command
+
+    return command.train(parsing.as_argv({"do_train": True, **options}))

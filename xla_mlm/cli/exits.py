@@ -1,14 +1,23 @@
-"""How a command ends: its last message and its exit status."""
+"""Runs a command so that what a user can act on ends it with one message, not a traceback."""
 
+import os
 import sys
 from collections.abc import Callable
 
-from xla_mlm.errors import UserError
+from xla_mlm.errors import PeerLost, Stopped, UserError
+from xla_mlm.runtime.endings import REPORTS_VARIABLE, ending_of, report
 
 
 def run_command(command: Callable[[], object]) -> None:
     try:
         command()
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+    except (UserError, Stopped, PeerLost, KeyboardInterrupt) as error:
+        if REPORTS_VARIABLE in os.environ:
+            raise  # Under xla_spawn.py, the replica passes it to the launcher.
+        ending = ending_of(error)
+        report(ending)
+        sys.exit(ending.status)
+    except BrokenPipeError:
+        # The reader of the output, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

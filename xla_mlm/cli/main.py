@@ -10,6 +10,7 @@ from xla_mlm.cli.exits import run_command
 # Each is a module of this package with `main(argv)`, imported on use so that `--help` stays quick.
 COMMANDS = {
     "train": "train or evaluate a model (the same as train_mlm.py)",
+    "spawn": "run a script on every core (the same as xla_spawn.py)",
     "prepare": "tokenise a corpus ahead of training, on any machine",
     "train-tokenizer": "train a tokenizer from a corpus",
 }

@@ -1,0 +1,47 @@
+"""AdamW for a compiler: PyTorch's maths and state, in one graph from the first step to the last.
+
+The stock one creates its state in the first step and passes the learning rate as a Python number. torch_xla bakes
+0 and 1 into a graph, so it compiles again when warm-up starts from 0 or a bias correction rounds to 1.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from xla_mlm.runtime.base import Runtime
+
+
+class CompiledAdamW(torch.optim.Optimizer):
+    def __init__(
+        self, params: Iterable[Any], runtime: Runtime, lr: float, betas: tuple[float, float], eps: float
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
+        self._runtime = runtime
+
+    def create_state(self) -> None:
+        """Outside any graph. A resumed run has its state already."""
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if not self.state[weight]:
+                    moments = {name: self._runtime.put(torch.zeros(weight.shape)) for name in ("exp_avg", "exp_avg_sq")}
+                    self.state[weight] = {"step": torch.zeros(()), **moments}
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if not group["params"]:
+                continue
+            (beta1, beta2), lr = group["betas"], group["lr"]
+            step = int(self.state[group["params"][0]]["step"]) + 1
+            values = [1 - lr * group["weight_decay"], lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)]
+            decay, step_size, correction = self._runtime.put(torch.tensor(values)).unbind()
+            for weight in group["params"]:
+                state, gradient = self.state[weight], weight.grad
+                state["step"] += 1
+                mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
+                square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+                if group["weight_decay"]:
+                    weight.mul_(decay)
+                weight.sub_(mean * step_size / (square.sqrt() * correction + group["eps"]))

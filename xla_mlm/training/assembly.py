@@ -1,0 +1,113 @@
+"""From a job to a Trainer, in two stages: what can be checked without weights, then the model."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from xla_mlm import console
+from xla_mlm.batches.loader import Loader
+from xla_mlm.corpus.open import cache_root
+from xla_mlm.errors import UserError
+from xla_mlm.model.encoder import Hooks
+from xla_mlm.model.predictor import Predictor
+from xla_mlm.model.spec import ModelSpec, resolve
+from xla_mlm.model.weights import move
+from xla_mlm.runtime.accelerators import DESCRIPTIONS
+from xla_mlm.runtime.base import Runtime
+from xla_mlm.training import summary
+from xla_mlm.training.adapters import Arguments, make_arguments
+from xla_mlm.training.data import Data, open_data
+from xla_mlm.training.job import Job
+from xla_mlm.training.progress import Progress
+from xla_mlm.training.saving import Saver
+from xla_mlm.training.step import Step
+from xla_mlm.training.trainer import MlmTrainer
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    runtime: Runtime
+    spec: ModelSpec
+    data: Data
+    arguments: Arguments
+    train: Loader | None
+    held_out: Loader | None
+
+    @property
+    def steps(self) -> int:
+        if self.train is None:
+            return 0
+        if self.arguments.max_steps > 0:
+            return self.arguments.max_steps
+        return math.ceil(self.arguments.num_train_epochs * self.train.steps)
+
+    @property
+    def cache_root(self) -> Path:
+        return cache_root(self.job.model.hub.cache_dir)
+
+
+def set_up(job: Job, runtime: Runtime) -> Setup:
+    topology, batch = runtime.topology, job.batch
+    rows, accumulation = topology.split(batch.global_size, batch.rows, batch.accumulation)
+    # Unless told otherwise, evaluate as many rows as train: they are known to fit.
+    eval_rows = batch.eval_rows or rows
+    arguments = make_arguments(
+        topology,
+        **job.trainer,
+        per_device_train_batch_size=rows,
+        per_device_eval_batch_size=eval_rows,
+        gradient_accumulation_steps=accumulation,
+    )
+    mode = f", SPMD over {topology.devices} devices" if runtime.settings.spmd else ""
+    reason = (
+        " (this machine has no TPU or GPU)"
+        if job.runtime.accelerator == "auto" and "cpu" in runtime.settings.accelerator
+        else ""
+    )
+    console.say(
+        f"Accelerator: {runtime.settings.accelerator}, {DESCRIPTIONS[runtime.settings.accelerator]}{mode}{reason}."
+    )
+    with runtime.one_at_a_time():
+        spec = resolve(job.model)
+    if not spec.sparse:
+        objective = "masked" if spec.masked else "causal"
+        console.say(f"This {spec.config.model_type} model trains by the padded, dense route ({objective}).")
+    data = open_data(job.data, spec, runtime.group)
+    train = data.train and Loader(data.train, topology.share(rows, accumulation))
+    held_out = data.held_out and Loader(data.held_out, topology.share(eval_rows))
+    setup = Setup(job, runtime, spec, data, arguments, train, held_out)
+
+    if train:
+        console.say(f"Batch: {topology.arithmetic(rows, accumulation, data.layout.block_size)}.")
+        console.say(summary.describe("Training", train.maker.plan))
+    if held_out:
+        console.say(summary.describe("Held out", held_out.maker.plan))
+    if train:
+        console.say(f"Steps: {setup.steps:,}, at {train.steps:,} an epoch.")
+        for tip in summary.tips(train.maker.plan, spec.sparse, spec.longest_block):
+            console.say(tip)
+    return setup
+
+
+def make_trainer(setup: Setup, model: PreTrainedModel, progress: Progress, saver: Saver | None) -> MlmTrainer:
+    runtime, arguments = setup.runtime, setup.arguments
+    move(model, runtime.put)
+    for weight in model.parameters():
+        runtime.pin_weight(weight)
+    hooks = Hooks(runtime.recompute if setup.job.recompute else None, runtime.pin_rows)
+    predictor = Predictor(model, setup.spec.sparse, hooks)
+    step = Step(predictor, runtime, arguments.gradient_accumulation_steps, arguments.label_smoothing_factor)
+    use_cache = getattr(model.config, "use_cache", None)
+    try:
+        trainer = MlmTrainer(step, arguments, setup.train, setup.held_out, progress, saver)
+    except (RuntimeError, ValueError) as error:
+        if not arguments.report_to:
+            raise
+        raise UserError(f"--report_to {' '.join(arguments.report_to)} does not work: {error}") from error
+    if use_cache is not None:
+        # The Trainer turns it off, and the saved model would then generate slowly.
+        model.config.use_cache = use_cache
+    return trainer

@@ -1,0 +1,87 @@
+"""Lets hosts that do not share a disk resume from the main replica's checkpoint."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from xla_mlm import console
+from xla_mlm.runtime.base import Runtime
+from xla_mlm.training.files import PARTIAL, writing
+from xla_mlm.training.folder import Folder
+from xla_mlm.training.manifest import MANIFEST_FILE
+from xla_mlm.training.resume import Checkpoint, read_json
+
+_CHUNK_BYTES = 64 << 20
+
+
+def check_shared(folder: Folder | None, runtime: Runtime) -> None:
+    if runtime.topology.hosts == 1:
+        return
+
+    def leave_mark() -> Path | None:
+        assert folder is not None
+        if folder.is_remote:
+            return None
+        mark = folder.local / f".{uuid.uuid4().hex}{PARTIAL}"
+        with writing(mark):
+            mark.touch()
+        return mark
+
+    mark = runtime.group.on_main(leave_mark)
+    if mark is None:
+        return
+    shared = all(runtime.group.gather(mark.exists()))
+    if folder is not None:
+        mark.unlink()
+        if shared:
+            console.say(f"All hosts share {folder.url}.")
+        else:
+            console.warn(
+                f"The hosts do not share {folder.url}. Checkpoints and the model will be on this host alone, and "
+                "vanish with its disk. --output_dir gs://BUCKET/RUN keeps them safe."
+            )
+
+
+@contextlib.contextmanager
+def on_every_host(checkpoint: Checkpoint | None, runtime: Runtime, cache_root: Path) -> Iterator[Path | None]:
+    """Yield where this replica finds the checkpoint, sending it to the hosts that cannot see it."""
+    if checkpoint is None:
+        yield None
+        return
+    group = runtime.group
+    try:
+        sees = read_json(checkpoint.path, MANIFEST_FILE) == asdict(checkpoint.manifest)
+    except (OSError, ValueError):
+        sees = False
+    if all(group.gather(sees)):
+        yield checkpoint.path
+        return
+    copy = cache_root / "received" / group.broadcast(uuid.uuid4().hex)
+    receives = group.leads_host and not sees
+    try:
+        for name, facts in checkpoint.manifest.files.items():
+            for offset in range(0, max(facts["bytes"], 1), _CHUNK_BYTES):
+                chunk = group.broadcast(_chunk(checkpoint.path / name, offset) if group.rank == 0 else b"")
+                if receives:
+                    _append(copy / name, chunk)
+        group.barrier()
+        yield checkpoint.path if sees else copy
+    finally:
+        if receives:
+            shutil.rmtree(copy, ignore_errors=True)
+
+
+def _chunk(path: Path, offset: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(_CHUNK_BYTES)
+
+
+def _append(path: Path, chunk: bytes) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(chunk)

@@ -1,0 +1,65 @@
+"""What makes two runs the same run. The number of devices and the launch mode are not part of it."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from xla_mlm.model.spec import ModelSpec
+from xla_mlm.training.adapters import Arguments
+from xla_mlm.training.data import Data
+from xla_mlm.training.job import Job
+
+# "fixed" decides which rows and masks follow, and what the stored tensors mean. "schedule" may change on purpose.
+Identity = dict[str, dict[str, Any]]
+
+_SCHEDULE = (
+    "learning_rate",
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+    "warmup_steps",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "max_grad_norm",
+    "label_smoothing_factor",
+)
+_HASHES = ("corpus", "evaluation corpus", "tokenizer")
+
+
+def identify(job: Job, spec: ModelSpec, data: Data, arguments: Arguments, global_batch: int, steps: int) -> Identity:
+    assert data.train is not None
+    model, masking = job.model, data.train.masking
+    fixed = {
+        "model": model.name or f"a new {spec.config.model_type}",
+        "config": [model.config_name, model.config_overrides],
+        "tokenizer": spec.vocabulary.fingerprint,
+        "corpus": data.train.plan.cache.fingerprint,
+        "held-out percentage": data.selection.held_out_percent,
+        "--max_train_samples": data.selection.limit,
+        "block size": data.layout.block_size,
+        "layout": data.layout.kind,
+        "--long_documents": data.layout.long_documents,
+        "masking": masking and asdict(masking),
+        "seed": arguments.seed,
+        "--data_seed": arguments.data_seed,
+        "global batch": global_batch,
+        "--optim": arguments.optim.value.removesuffix("_fused"),
+    }
+    schedule = {f"--{name}": getattr(arguments, name) for name in _SCHEDULE} | {
+        "number of steps": steps,
+        "--bf16": job.runtime.bf16,
+        "evaluation corpus": data.held_out and f"{data.held_out.plan.cache.fingerprint}:{job.data.max_eval_documents}",
+    }
+    # As it will be read back.
+    return json.loads(json.dumps({"fixed": fixed, "schedule": schedule}))
+
+
+def differences(old: Identity, new: Identity, *parts: str) -> str:
+    """In words; empty if there are none. What an earlier release did not record cannot differ."""
+    found = []
+    for part in parts or ("fixed", "schedule"):
+        for name, value in old[part].items():
+            if name in new[part] and new[part][name] != value:
+                found.append(f"the {name} differs" if name in _HASHES else f"{name} was {value}, now {new[part][name]}")
+    return "; ".join(found)

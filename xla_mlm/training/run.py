@@ -1,0 +1,209 @@
+"""One run from start to end, as every replica goes through it."""
+
+import contextlib
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import HfApi
+from transformers import TrainerState
+
+from xla_mlm import console
+from xla_mlm.errors import UserError
+from xla_mlm.model.weights import build_model
+from xla_mlm.runtime import signals
+from xla_mlm.runtime.start import start
+from xla_mlm.runtime.watch import watching_other_hosts
+from xla_mlm.training import hosts, results, resume
+from xla_mlm.training.assembly import Setup, make_trainer, set_up
+from xla_mlm.training.files import scratch_folder, write_json
+from xla_mlm.training.folder import Folder
+from xla_mlm.training.identity import Identity, differences, identify
+from xla_mlm.training.job import Job
+from xla_mlm.training.logs import METRICS_FILE, Logs
+from xla_mlm.training.manifest import RUN_FILE, checkpoint_name
+from xla_mlm.training.progress import Progress
+from xla_mlm.training.remote import open_folder
+from xla_mlm.training.resume import Checkpoint
+from xla_mlm.training.saving import PROGRESS_FILE, STATE_FILE, SavePolicy, Saver
+from xla_mlm.training.trainer import MlmTrainer
+
+
+def run(job: Job) -> dict[str, Any]:
+    """Train or evaluate, and return the contents of all_results.json."""
+    runtime = start(job.runtime)
+    console.set_main(runtime.topology.is_main)
+    try:
+        with watching_other_hosts(runtime), contextlib.ExitStack() as stack:
+            setup = set_up(job, runtime)
+            folder = open_folder(job.output.folder, setup.cache_root) if runtime.topology.is_main else None
+            if folder is not None:
+                setup.arguments.output_dir = str(folder.local)
+            figures = _train(setup, folder, stack) if setup.train else _evaluate_only(setup, folder, stack)
+    except (RuntimeError, ValueError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+            raise
+        raise UserError(
+            "The device ran out of memory. Lower --per_device_train_batch_size, or add --bf16 and "
+            "--gradient_checkpointing. `xla-mlm plan --tpu TYPE --find_max_batch_size`, with this run's flags, finds "
+            f"what fits a TPU without renting it. ({str(error).splitlines()[0][:300]})"
+        ) from error
+    if "perplexity" in figures:
+        before = f"{figures['perplexity_before']:.2f} before, " if "perplexity_before" in figures else ""
+        console.say(f"Held-out perplexity: {before}{figures['perplexity']:.2f}{' after' if before else ''}.")
+    if job.output.xla_metrics:
+        console.say(runtime.metrics_report())
+    return figures
+
+
+def _evaluate_only(setup: Setup, folder: Folder | None, stack: contextlib.ExitStack) -> dict[str, Any]:
+    def claim() -> None:
+        assert folder is not None
+        if "eval_results.json" in folder.names() and resume.holds_run(folder) and not setup.job.output.overwrite:
+            raise UserError(
+                f"{folder.url} holds the results of another run. Choose another --output_dir, or add "
+                "--overwrite_output_dir to replace its evaluation results (the model stays)."
+            )
+        stack.enter_context(folder.held())
+
+    setup.runtime.group.on_main(claim)
+    with setup.runtime.one_at_a_time():
+        model = build_model(setup.spec, setup.arguments.seed)
+    trainer = make_trainer(setup, model, Progress(), None)
+    trainer.evaluate()
+    parts = results.collect(setup, trainer, trainer.progress.latest)
+
+    def write() -> None:
+        assert folder is not None
+        results.write_results(folder.local, parts, folder.read("train_results.json"))
+        folder.publish(["eval_results.json", "eval_results_lm.txt", "all_results.json"])
+
+    setup.runtime.group.on_main(write)
+    return results.merge(parts)
+
+
+def _train(setup: Setup, folder: Folder | None, stack: contextlib.ExitStack) -> dict[str, Any]:
+    assert setup.train is not None
+    job, runtime, group = setup.job, setup.runtime, setup.runtime.group
+    identity = identify(job, setup.spec, setup.data, setup.arguments, setup.train.share.step_rows, setup.steps)
+
+    def claim() -> dict[str, Any] | Checkpoint | None:
+        assert folder is not None
+        if finished := resume.finished_results(folder, job, identity):
+            return finished
+        stack.enter_context(folder.held())
+        return resume.choose_checkpoint(folder, job, identity, setup.cache_root)
+
+    checkpoint = group.on_main(claim)
+    if isinstance(checkpoint, dict):
+        return checkpoint
+    hosts.check_shared(folder, runtime)
+    first_step = checkpoint.manifest.step if checkpoint else 0
+    if checkpoint:
+        if first_step > setup.steps:
+            raise UserError(f"{checkpoint.url} is past this run's {setup.steps} steps. Raise --max_steps.")
+        console.say(f"Resuming from {checkpoint.url}, at step {first_step:,} of {setup.steps:,}.")
+    path = stack.enter_context(hosts.on_every_host(checkpoint, runtime, setup.cache_root))
+
+    with runtime.one_at_a_time():
+        model = build_model(setup.spec, setup.arguments.seed, path)
+    saver = Saver(folder, runtime, setup.spec.tokenizer, identity, _save_policy(setup), first_step)
+    trainer = make_trainer(setup, model, _progress(checkpoint, path, identity), saver)
+    record = results.new_record(setup, identity)
+    if folder is not None:
+        # Only now, when every check has passed, is anything in the folder changed.
+        resume.clear(folder, everything=job.output.overwrite)
+        write_json(folder.local / RUN_FILE, record)
+        folder.publish([RUN_FILE])
+        logs = Logs(folder.local)
+        stack.callback(logs.close)
+        trainer.add_callback(logs)
+
+    stack.enter_context(signals.deferred())
+    if path is not None and first_step == setup.steps:
+        trainer.state = TrainerState.load_from_json(path / STATE_FILE)
+    else:
+        trainer.train(resume_from_checkpoint=path and str(path))
+    if setup.held_out and (trainer.progress.latest is None or trainer.progress.latest.step != setup.steps):
+        trainer.evaluate()
+    weights = saver.read_weights(model, setup.steps)
+    return group.on_main(lambda: _finish(setup, trainer, saver, weights, record))
+
+
+def _save_policy(setup: Setup) -> SavePolicy:
+    output, arguments = setup.job.output, setup.arguments
+    metric = arguments.metric_for_best_model and arguments.metric_for_best_model.removeprefix("eval_")
+    return SavePolicy(output.save_minutes, output.keep, arguments.save_only_model, metric, arguments.greater_is_better)
+
+
+def _progress(checkpoint: Checkpoint | None, path: Path | None, identity: Identity) -> Progress:
+    if checkpoint is None or path is None:
+        return Progress()
+    progress = Progress.from_dict(resume.read_json(path, PROGRESS_FILE))
+    if "evaluation corpus" in differences(checkpoint.manifest.identity, identity):
+        return replace(progress, before=None, latest=None)
+    return progress
+
+
+def _finish(setup: Setup, trainer: MlmTrainer, saver: Saver, weights: Any, record: dict[str, Any]) -> dict[str, Any]:
+    """Write the model and the results. The record goes last: until then, the same command finishes the run."""
+    folder, after = saver.folder, trainer.progress.latest
+    assert folder is not None
+    best = _best_checkpoint(folder, saver, setup.steps) if setup.arguments.load_best_model_at_end else None
+    with scratch_folder(folder.local / "model") as partial:
+        if best is None:
+            saver.write_model(trainer.model, weights, partial)
+        else:
+            console.say(f"Keeping the best model, that of step {best.manifest.step:,}.")
+            results.copy_model(best, partial)
+            after = Progress.from_dict(resume.read_json(best.path, PROGRESS_FILE)).latest
+            trainer.state.best_model_checkpoint, trainer.state.best_global_step = best.url, best.manifest.step
+        parts = results.collect(setup, trainer, after)
+        results.write_results(partial, parts)
+        trainer.state.save_to_json(partial / STATE_FILE)
+        names = results.move_into(partial, folder.local)
+    Logs(folder.local).rewrite(trainer.state)
+    record |= {
+        "finished": True,
+        "files": [*names, METRICS_FILE],
+        "results": results.merge(parts),
+        "before": trainer.progress.before and asdict(trainer.progress.before),
+        "after": after and asdict(after),
+    }
+    trackers = ["runs"] if (folder.local / "runs").exists() else []
+    folder.publish([*record["files"], *trackers])
+    if setup.arguments.push_to_hub:
+        _push(setup, trainer, folder, record["files"])
+    write_json(folder.local / RUN_FILE, record)
+    folder.publish([RUN_FILE])
+    console.say(f"Saved the model and its results in {folder.url}.")
+    return record["results"]
+
+
+def _best_checkpoint(folder: Folder, saver: Saver, steps: int) -> Checkpoint | None:
+    folder.check(wait=True)
+    whole = saver.checkpoints(steps)
+    while best := saver.best(whole):
+        found = resume.open_checkpoint(folder, checkpoint_name(best.step))
+        if isinstance(found, Checkpoint):
+            return found
+        console.warn(f"Passing over the best checkpoint, that of step {best.step}: {found}.")
+        whole.remove(best)
+    console.warn("No checkpoint has an evaluation, so the last model is kept.")
+    return None
+
+
+def _push(setup: Setup, trainer: MlmTrainer, folder: Folder, names: list[str]) -> None:
+    try:
+        HfApi(token=setup.arguments.hub_token).upload_folder(
+            repo_id=trainer.hub_model_id,
+            folder_path=folder.local,
+            allow_patterns=names,
+            revision=setup.arguments.hub_revision,
+            commit_message="End of training",
+        )
+    except OSError as error:
+        raise UserError(
+            f"The model is in {folder.url}, but the Hub refused it: {error}. Run again to retry."
+        ) from error

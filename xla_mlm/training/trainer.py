@@ -1,0 +1,210 @@
+"""The Hugging Face Trainer, on fixed-shape batches and any runtime."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PrinterCallback, ProgressCallback, Trainer
+from transformers.trainer_utils import EvalLoopOutput
+
+from xla_mlm.batches.batch import NO_TARGET, Batch
+from xla_mlm.batches.loader import Loader
+from xla_mlm.errors import Stopped, UserError
+from xla_mlm.runtime import signals
+from xla_mlm.training.adamw import CompiledAdamW
+from xla_mlm.training.adapters import Arguments, RuntimeAccelerator
+from xla_mlm.training.evaluation import evaluate
+from xla_mlm.training.meters import WARM_UP_STEPS, CompileWatch, Stopwatch
+from xla_mlm.training.progress import Progress
+from xla_mlm.training.saving import Saver, restore_optimizer
+from xla_mlm.training.step import Step
+
+
+class MlmTrainer(Trainer):
+    def __init__(
+        self,
+        step: Step,
+        arguments: Arguments,
+        train: Loader | None,
+        held_out: Loader | None,
+        progress: Progress,
+        saver: Saver | None,
+    ) -> None:
+        self.step, self.runtime, self.progress, self.saver = step, step.runtime, progress, saver
+        self._train, self._held_out = train, held_out
+        self._stopwatch, self.compiles = Stopwatch(self.runtime, progress), CompileWatch(self.runtime, progress)
+        self._batch: Batch = {}
+        self._step_tokens = 0
+        self._settled_step = -1
+        self._zero = torch.zeros(())
+        model = step.predictor.model
+        self._flops_a_token = 6 * model.num_parameters(exclude_embeddings=True)
+        super().__init__(model, arguments, train_dataset=train and train.dataset, eval_dataset=held_out)
+        self.remove_callback(PrinterCallback)
+        self.remove_callback(ProgressCallback)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        self.accelerator = RuntimeAccelerator(self.step.reduce_and_clip)
+        self.is_deepspeed_enabled = self.is_fsdp_enabled = False
+
+    def get_optimizer_cls_and_kwargs(self, args: Arguments, model: nn.Module | None = None) -> tuple[Any, Any]:
+        optimizer, keywords = Trainer.get_optimizer_cls_and_kwargs(args, model)
+        if optimizer is torch.optim.AdamW and self.runtime.compiles:
+            return CompiledAdamW, {"runtime": self.runtime, **{name: keywords[name] for name in ("lr", "betas", "eps")}}
+        return optimizer, keywords
+
+    def get_train_dataloader(self) -> Loader | None:
+        return self._train
+
+    def get_eval_dataloader(self, eval_dataset: object = None) -> Loader | None:
+        return self._held_out
+
+    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
+        return replace(dataloader, first_batch=num_batches)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], int]:
+        """Also where replicas agree, from host to host, on the step's targets and on whether to save or stop."""
+        batches = list(itertools.islice(epoch_iterator, num_batches))
+        if self._settled_step < 0:
+            self._begin()
+        mine = [
+            sum(int((batch["labels"] != NO_TARGET).sum()) for batch in batches),
+            sum(int((batch["segment_ids"] > 0).sum()) for batch in batches),
+            signals.stop_requested(),
+            self.saver is not None and self.saver.is_due(),
+        ]
+        targets, self._step_tokens, stop, save = self.runtime.group.sum(torch.tensor(mine)).tolist()
+        if stop or save:
+            self._save()
+        if stop:
+            assert self.saver is not None
+            raise Stopped(self.saver.stop_message(self.state.global_step))
+        self.progress.loss_steps += targets > 0
+        self.compiles.count()
+        return batches, targets
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: int) -> Tensor:
+        self._batch = inputs
+        self.step.accumulate(inputs, num_items_in_batch)
+        # The real loss is summed on the device, and read when it is logged.
+        return self._zero
+
+    def floating_point_ops(self, inputs: Batch) -> int:
+        return self._flops_a_token * inputs["input_ids"].size * self.runtime.topology.replicas
+
+    def evaluation_loop(self, dataloader: Loader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:
+        # Replicas that are threads share one count of compiles.
+        self.compiles.count()
+        self.runtime.group.barrier()
+        self.progress.latest = result = evaluate(
+            dataloader,
+            self.step.predictor,
+            self.runtime,
+            self.state.global_step,
+            lambda batch: self.compiles.after("evaluation batch", 1, batch),
+        )
+        metrics = {"loss": result.loss, "accuracy": result.accuracy, "perplexity": result.perplexity}
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput((), None, metrics, dataloader.maker.plan.totals.documents)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_loss" in logs:
+            logs.update(self.train_metrics())
+        super().log(logs, start_time)
+
+    def train_metrics(self) -> dict[str, float]:
+        """The Trainer's closing figures, for the whole run however often it was resumed."""
+        assert self._train is not None
+        steps, seconds = self.state.global_step, self.progress.seconds
+        return {
+            "train_runtime": seconds,
+            "train_samples_per_second": steps * self._train.share.step_rows / seconds,
+            "train_steps_per_second": steps / seconds,
+            "total_flos": self.state.total_flos,
+            "train_loss": self.progress.loss_sum / max(self.progress.loss_steps, 1),
+            "epoch": self.state.epoch,
+        }
+
+    def _begin(self) -> None:
+        self._settled_step = self.state.global_step
+        # A resumed state holds the intervals of the run that saved it.
+        self.state.compute_steps(self.args, self.state.max_steps)
+        self.step.prepare(self.optimizer)
+        if self._held_out is not None and self.state.global_step == 0:
+            self.evaluate()
+            self.progress.before = self.progress.latest
+        self._stopwatch.start()
+
+    def _read_loss(self) -> None:
+        loss = self.step.take_loss()
+        if not math.isfinite(loss):
+            raise UserError(
+                f"The loss became {loss} by step {self.state.global_step}, so the run has stopped. Earlier checkpoints "
+                "are untouched. Lower --learning_rate or add --warmup_steps, and go on with --resume_from_checkpoint "
+                "latest, or start again with --overwrite_output_dir."
+            )
+        self.progress.loss_sum += loss
+        self.store_flos()
+        self._stopwatch.settle()
+
+    def _save(self) -> None:
+        assert self.saver is not None
+        self._read_loss()
+        with self._stopwatch.paused():
+            self.saver.save(self.model, self.optimizer, self.lr_scheduler, self.state, self.progress)
+        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    # The three methods below are private in the Trainer, which has no public seam for what they do.
+    # tests/training/test_trainer_seams.py fails if a release of transformers moves them.
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Tensor, *_: Any, learning_rate: float | None = None
+    ) -> None:
+        """The stock one compiles graphs of its own to log, and saves in place, pruning before the save is whole."""
+        assert self._train is not None
+        args, state, control = self.args, self.state, self.control
+        if state.global_step > self._settled_step:
+            self._settled_step = state.global_step
+            self.step.finish(self.optimizer)
+            self.compiles.after("step", WARM_UP_STEPS, self._batch)
+            self._stopwatch.count_step(self._step_tokens)
+            last = state.global_step >= state.max_steps
+            if last or state.global_step % self._train.steps == 0:
+                # An epoch's closing work is done with its last step, so that a checkpoint there includes it.
+                control.should_log |= args.logging_strategy == "epoch" or (last and args.logging_strategy != "no")
+                control.should_evaluate |= args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
+                control.should_save |= args.save_strategy == "epoch"
+            if control.should_log or last:
+                self._read_loss()
+            if control.should_log:
+                self._log_step(float(grad_norm.cpu()), learning_rate)
+            if control.should_evaluate:
+                with self._stopwatch.paused():
+                    is_best = self._determine_best_metric(self._evaluate(None, None), None)
+                control.should_save |= is_best and args.save_strategy == "best"
+            if control.should_save:
+                self._save()
+        control.should_log = control.should_evaluate = control.should_save = False
+
+    def _log_step(self, grad_norm: float, learning_rate: float | None) -> None:
+        logs = {
+            "loss": self.progress.loss_since_last_log(),
+            "grad_norm": grad_norm,
+            "learning_rate": learning_rate,
+            "tokens_seen": self.progress.tokens_seen,
+            "tokens_per_second": self.progress.tokens_per_second,
+        }
+        self.log({name: value for name, value in logs.items() if value is not None})
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """The model was built from the checkpoint, before it went to the device."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        """The stock one skips a missing file in silence."""
+        restore_optimizer(checkpoint, self.model, self.optimizer, self.lr_scheduler, self.state.global_step)

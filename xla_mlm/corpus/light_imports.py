@@ -5,13 +5,16 @@ import sys
 
 
 def hide_torch() -> None:
-    """Keep torch and torch_xla out of this process, for good, unless they or transformers are already in it.
+    """Make transformers believe, for the rest of this process, that torch is not installed.
 
-    Loading a tokenizer makes transformers import both if they are installed, which takes seconds and hundreds of
-    megabytes, and on a TPU VM reaches for the chips.
+    Otherwise loading a tokenizer imports torch and torch_xla, which takes seconds and hundreds of megabytes, and on
+    a TPU VM reaches for the chips. Nothing is done if transformers or torch is already in use.
     """
     if "transformers" in sys.modules or "torch" in sys.modules:
         return
-    for name in ("torch", "torch_xla", "jax"):
-        sys.modules[name] = None  # type: ignore[assignment]  # Python's sign that a module is not to be found.
     logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Python's sign that a module is not to be found.
+    try:
+        import transformers  # noqa: F401  # It looks for torch now, and remembers the answer.
+    finally:
+        del sys.modules["torch"]  # `datasets` takes the mere entry to mean that torch is imported.

@@ -21,6 +21,7 @@ _SEQUENCE_LINE = re.compile(
     rb"[A-Za-z*.-]+|[A-Z*.\d\s-]+|(?:[A-Za-z*.-]\s+)+[A-Za-z*.-]{1,2}|[\d\s]*(?:[a-z]{10}\s+)*[a-z*]{1,11}"
 )
 _MOST_TITLE_LINES = 10
+_LOST_RECORD = re.compile(rb"[A-Z][A-Z*.-]{9,}|[A-Za-z][A-Za-z*.-]{19,}")  # And not a title.
 
 
 def looks_like(head: bytes, has_suffix: bool) -> bool:
@@ -53,6 +54,12 @@ def _parse(piece: bytes, name: str, line: int) -> Documents:
     is_sequence = ~is_header & ~np.isin(signs, list(_COMMENT_SIGNS + b"\n"))
     first = headers[0] if len(headers) else len(starts)
     counts = Counter(title_lines=int(is_sequence[:first].sum()))
+    for row in np.flatnonzero(is_sequence[:first]).tolist():
+        if _LOST_RECORD.fullmatch(piece[starts[row] : ends[row]].strip()):
+            raise UserError(
+                f"{name}, line {line + row:,}: a sequence before the first header, which is missing or damaged. "
+                "Put a line that begins with `>` above it."
+            )
     is_sequence[:first] = False
 
     rows = np.flatnonzero(is_sequence)

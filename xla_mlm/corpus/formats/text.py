@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from xla_mlm.corpus.documents import Block, Documents, unflatten, without_blanks
 from xla_mlm.corpus.streams import decode, whole_records
@@ -30,5 +31,6 @@ def take_spans(piece: bytes, starts: np.ndarray, ends: np.ndarray) -> pa.LargeSt
 def _parse(piece: bytes, name: str, line: int) -> Documents:
     if not piece.isascii():
         decode(piece, name, line)
-    lines = take_spans(piece, *line_bounds(piece))
+    # Nobody sees the spaces at a line's end, but some tokenizers would. Those at its start may be indentation.
+    lines = pc.ascii_rtrim(take_spans(piece, *line_bounds(piece)), " \t")
     return without_blanks(lines, partial(range, line, line + len(lines)))

@@ -11,8 +11,14 @@ from xla_mlm.cli.exits import run_command
 COMMANDS = {
     "train": "train or evaluate a model (the same as train_mlm.py)",
     "spawn": "run a script on every core (the same as xla_spawn.py)",
+    "plan": "see whether a job fits a TPU, and how well, without renting one",
     "prepare": "tokenise a corpus ahead of training, on any machine",
     "train-tokenizer": "train a tokenizer from a corpus",
+    "fill-mask": "print the likeliest tokens for each [MASK]",
+    "score": "score documents, or the mutations of a protein",
+    "embed": "write a vector for each document",
+    "report": "rebuild a run's report, or compare runs",
+    "doctor": "report versions, devices and what is wrong with this set-up",
 }
 
 

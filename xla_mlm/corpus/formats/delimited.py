@@ -69,6 +69,16 @@ def read(chunks: Iterable[bytes], head: bytes, name: str, wanted: str | None) ->
     yield from _blocks(_rows(lines, layout, name), header, columns, name)
 
 
+def whole_table(text: bytes, name: str, wanted: str) -> tuple[int, list[tuple[int, list[str]]]]:
+    """The number of title lines, and every row from the header on, with its line number; none without a header."""
+    lines = _lines([text], name)
+    layout = _find_layout(text[: documents.BLOCK_BYTES].removeprefix(b"\xef\xbb\xbf"), wanted)
+    if layout is None:
+        return 0, []
+    titles = sum(bool(line.strip()) for line in itertools.islice(lines, layout.lines_above))
+    return titles, list(_rows(lines, layout, name))
+
+
 def _find_layout(head: bytes, wanted: str | None) -> _Layout | None:
     # csv's limit on a cell is 128 KiB, and can only be set for the whole process.
     csv.field_size_limit(max(csv.field_size_limit(), documents.MAX_DOCUMENT_BYTES))

@@ -1,0 +1,50 @@
+"""Masked-marginal scores: at each mutated residue, masked, log p(mutant) - log p(wild type); summed."""
+
+import numpy as np
+
+from xla_mlm import console
+from xla_mlm.corpus.vocabulary import residue_ids
+from xla_mlm.errors import UserError
+from xla_mlm.inference.engine import Engine
+from xla_mlm.inference.inputs import Input, typed
+from xla_mlm.inference.mutations import Variants
+from xla_mlm.inference.readouts import log_probabilities
+from xla_mlm.inference.rows import Workload
+from xla_mlm.inference.segments import masked_at
+
+Places = tuple[int, ...]  # Residues that are masked in one pass.
+
+
+def score_variants(engine: Engine, variants: Variants, together: bool = False) -> list[float | None]:
+    """The residues of one variant are masked one at a time, or `together`. Variants share the passes that they can."""
+    ids = residue_ids(engine.spec.tokenizer)
+    if not ids:
+        raise UserError(
+            f"The tokens of {engine.encoder.name} are not single residues, so it cannot score mutations. Use a protein "
+            "model, such as facebook/esm2_t6_8M_UR50D."
+        )
+    treatment = "each residue is scored in a window round it"
+    (wild_type,) = Input("The wild type", [typed([variants.sequence])], engine.encoder, engine.room, treatment)
+
+    # For each variant: (what is masked, where, the mutant's id).
+    terms: list[list[tuple[Places, int, int]]] = []
+    for entry in variants.entries:
+        changes = {each.number - variants.offset: ids[each.mutant] for each in entry or () if each.mutant != each.wild}
+        every = tuple(sorted(changes))
+        terms.append([(every if together else (place,), place, mutant) for place, mutant in changes.items()])
+    passes = sorted({masked for variant in terms for masked, _, _ in variant})
+    asked = [(masked, place) for masked in passes for place in masked]
+
+    odds: dict[tuple[Places, int], np.ndarray] = {}
+    if passes:
+        segments = (s for masked in passes for s in masked_at(wild_type, np.array(masked), engine.mask_id, engine.room))
+        work = Workload(np.array([len(wild_type.tokens)]), np.array([len(passes)]), max(map(len, passes)))
+        answers = (scores for _, part in engine.run(segments, work, log_probabilities) for scores in part)
+        with console.progress("Scoring", len(asked), "residues") as advance:
+            for (masked, place), scores in zip(asked, answers, strict=True):
+                odds[masked, place] = scores - scores[wild_type.tokens[place]]
+                advance(1)
+    return [
+        None if entry is None else sum((float(odds[masked, place][mutant]) for masked, place, mutant in variant), 0.0)
+        for entry, variant in zip(variants.entries, terms, strict=True)
+    ]

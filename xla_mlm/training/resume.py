@@ -13,6 +13,7 @@ from xla_mlm.training.identity import Identity, differences
 from xla_mlm.training.job import Job
 from xla_mlm.training.manifest import RUN_FILE, Manifest, checkpoint_name, parse_record
 from xla_mlm.training.remote import open_folder
+from xla_mlm.training.reports import strangers_files
 from xla_mlm.training.saving import OPTIMIZER_FILE
 
 LATEST = "latest"
@@ -82,7 +83,8 @@ def clear(folder: Folder, everything: bool) -> None:
         # Checkpoints go first, and the record last: at no moment does the folder look like a stranger's.
         for step in folder.steps():
             folder.remove_checkpoint(step)
-        for name in {*(record["files"] if record else ()), *_MODEL_FILES} & set(folder.names()):
+        own = {*(record["files"] if record else ()), *_MODEL_FILES} - strangers_files(folder)
+        for name in own & set(folder.names()):
             folder.remove(name)
     for name in folder.names():
         if name.startswith(".") and name.endswith(PARTIAL):

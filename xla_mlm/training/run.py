@@ -15,7 +15,7 @@ from xla_mlm.model.weights import build_model
 from xla_mlm.runtime import signals
 from xla_mlm.runtime.start import start
 from xla_mlm.runtime.watch import watching_other_hosts
-from xla_mlm.training import hosts, results, resume
+from xla_mlm.training import hosts, reports, results, resume
 from xla_mlm.training.assembly import Setup, make_trainer, set_up
 from xla_mlm.training.files import scratch_folder, write_json
 from xla_mlm.training.folder import Folder
@@ -77,7 +77,11 @@ def _evaluate_only(setup: Setup, folder: Folder | None, stack: contextlib.ExitSt
     def write() -> None:
         assert folder is not None
         results.write_results(folder.local, parts, folder.read("train_results.json"))
-        folder.publish(["eval_results.json", "eval_results_lm.txt", "all_results.json"])
+        assert trainer.progress.latest is not None
+        record = results.new_record(setup, {"fixed": {"model": setup.job.model.name or "random weights"}})
+        record |= {"finished": True, "results": results.merge(parts), "after": asdict(trainer.progress.latest)}
+        report = reports.write_evaluation_report(folder, record, resume.holds_run(folder))
+        folder.publish(["eval_results.json", "eval_results_lm.txt", "all_results.json", report])
 
     setup.runtime.group.on_main(write)
     return results.merge(parts)
@@ -98,7 +102,7 @@ def _train(setup: Setup, folder: Folder | None, stack: contextlib.ExitStack) -> 
     checkpoint = group.on_main(claim)
     if isinstance(checkpoint, dict):
         return checkpoint
-    hosts.check_shared(folder, runtime)
+    hosts.check_shared(job.output.folder, folder, runtime)
     first_step = checkpoint.manifest.step if checkpoint else 0
     if checkpoint:
         if first_step > setup.steps:
@@ -171,13 +175,14 @@ def _finish(setup: Setup, trainer: MlmTrainer, saver: Saver, weights: Any, recor
         "before": trainer.progress.before and asdict(trainer.progress.before),
         "after": after and asdict(after),
     }
+    record["files"] += reports.write_report_and_card(folder, record, trainer.state.log_history)
     trackers = ["runs"] if (folder.local / "runs").exists() else []
     folder.publish([*record["files"], *trackers])
     if setup.arguments.push_to_hub:
         _push(setup, trainer, folder, record["files"])
     write_json(folder.local / RUN_FILE, record)
     folder.publish([RUN_FILE])
-    console.say(f"Saved the model and its results in {folder.url}.")
+    console.say(f"Saved the model, its results and report.html in {folder.url}.")
     return record["results"]
 
 

@@ -1,0 +1,63 @@
+"""The charts of one run."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from xla_mlm.report import words
+from xla_mlm.report.plotting import BOTTOM, LEFT, RIGHT, TOP, Axis, Bar, Chart, Series, Tick, line_chart
+from xla_mlm.report.record import Run
+
+_BINS = 48
+_SHOWN = 0.995  # Of the documents. A few very long ones would squeeze the rest into one bar.
+SPEED_CAPTION = "Without padding. The mean up to each step, apart from warm-up, saving and evaluation."
+
+
+def curves(run: Run) -> list[Chart]:
+    if not run.record["train"]:
+        return []
+    losses = [Series("training", 0, run.series("loss")), Series("held out", 1, run.series("eval_loss"))]
+    evaluations = run.series("eval_perplexity")
+    more = " --eval_strategy steps with --eval_steps N adds points between." if len(evaluations) <= 2 else ""
+    charts = [
+        line_chart("Loss", "Cross-entropy for each target. Training is measured with its dropout on.", losses),
+        line_chart("Held-out perplexity", f"Lower is better.{more}", [Series("held out", 1, evaluations)]),
+        line_chart("Real tokens a second", SPEED_CAPTION, [Series("speed", 0, run.series("tokens_per_second"))], True),
+        line_chart("Learning rate", "At each logged step.", [Series("rate", 0, run.series("learning_rate"))], True),
+    ]
+    return [chart for chart in charts if chart]
+
+
+def length_chart(part: dict[str, Any]) -> Chart:
+    """Documents by length, with those that no row holds in a colour of their own."""
+    lengths, counts = np.array(sorted((int(length), count) for length, count in part["lengths"].items())).T
+    room = part["block_size"] - part["special_tokens"]
+    is_long = (lengths > room) & (part["kind"] != "joined")
+    common = int(lengths[np.searchsorted(np.cumsum(counts), _SHOWN * counts.sum())])
+    width = math.ceil(max(common, min(lengths[-1], room * 1.1)) / _BINS)
+    bins = np.minimum((lengths - 1) // width, _BINS)  # The last takes all that are longer.
+    fitting, long = (np.bincount(bins, counts * side).astype(int) for side in (~is_long, is_long))
+
+    x = Axis(0, len(long) * width, (LEFT, RIGHT), widen=False, whole=True)
+    y = Axis(0, int((fitting + long).max()), (BOTTOM, TOP), widen=True, whole=True)
+    bars = []
+    for number, pair in enumerate(zip(fitting.tolist(), long.tolist(), strict=True)):
+        start, base = number * width, float(BOTTOM)
+        span = f"over {start:,}" if number == _BINS else f"{start + 1:,} to {start + width:,}"
+        for colour, documents in enumerate(pair):
+            if documents:
+                height = max(round(BOTTOM - y(documents), 1), 1.5)  # So that one document among many still shows.
+                base = round(base - height, 1)
+                tip = f"{span} tokens: {words.count(documents, 'document')}"
+                bars.append(Bar(colour, x(start), base, round(x(start + width) - x(start) - 1, 1), height, tip))
+
+    totals = part["totals"]
+    caption = (
+        f"{part['padding_fraction']:.1%} of the rows is padding; {words.count(totals['cut_tokens'], 'token')} cut."
+    )
+    if len(long) > _BINS:
+        caption += f" The last bar holds all documents over {_BINS * width:,} tokens."
+    legend = {"fits a row": 0, "longer": 1} if is_long.any() else {}
+    limit = Tick(x(room), f"a row holds {room:,}") if room <= len(long) * width else None
+    return Chart("Documents by length", caption, "tokens", x.ticks(), y.ticks(), legend, bars=bars, limit=limit)

@@ -8,9 +8,16 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from xla_mlm.runtime.base import Runtime
+
+
+def stored_zeros(like: torch.Tensor, runtime: Runtime) -> torch.Tensor:
+    """Data on the device, where `zeros_like` would be a part of the next graph."""
+    # NumPy's zeros take no memory until they are read, which in a plan is never.
+    return runtime.put(torch.from_numpy(np.zeros(like.shape, np.float32)))
 
 
 class CompiledAdamW(torch.optim.Optimizer):
@@ -25,7 +32,7 @@ class CompiledAdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             for weight in group["params"]:
                 if not self.state[weight]:
-                    moments = {name: self._runtime.put(torch.zeros(weight.shape)) for name in ("exp_avg", "exp_avg_sq")}
+                    moments = {name: stored_zeros(weight, self._runtime) for name in ("exp_avg", "exp_avg_sq")}
                     self.state[weight] = {"step": torch.zeros(()), **moments}
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ from torch import Tensor
 from xla_mlm.batches.batch import Batch
 from xla_mlm.model.predictor import Predictor, target_losses
 from xla_mlm.runtime.base import Runtime
-from xla_mlm.training.adamw import CompiledAdamW
+from xla_mlm.training.adamw import CompiledAdamW, stored_zeros
 
 
 class Step:
@@ -20,6 +20,7 @@ class Step:
         self.weights = [weight for weight in predictor.model.parameters() if weight.requires_grad]
         self._cuts_passes = runtime.compiles and accumulation > 1
         self._label_smoothing = label_smoothing
+        self._sums: list[Tensor] = []  # The gradients, when they last from graph to graph.
         self._loss = runtime.put(torch.zeros(1))
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
@@ -27,8 +28,9 @@ class Step:
         if isinstance(optimizer, CompiledAdamW):
             optimizer.create_state()
         if self._cuts_passes:
-            for weight in self.weights:
-                weight.grad = self.runtime.pin_state(self.runtime.put(torch.zeros(weight.shape)))
+            self._sums = [self.runtime.pin_state(stored_zeros(weight, self.runtime)) for weight in self.weights]
+            for weight, total in zip(self.weights, self._sums, strict=True):
+                weight.grad = total
         self._pin(optimizer)
 
     def accumulate(self, batch: Batch, step_targets: int) -> None:
@@ -62,8 +64,9 @@ class Step:
     def finish(self, optimizer: torch.optim.Optimizer) -> None:
         """After the optimizer has stepped and the gradients are dropped."""
         if self._cuts_passes:
-            for weight in self.weights:
-                weight.grad = self.runtime.pin_state(torch.zeros_like(weight))
+            # In place, or the graph would hold the old gradients and the new zeros at once.
+            for weight, total in zip(self.weights, self._sums, strict=True):
+                weight.grad = self.runtime.pin_state(total.zero_())
         self._pin(optimizer)
         self.runtime.end_graph()
 

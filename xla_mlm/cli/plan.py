@@ -1,0 +1,70 @@
+"""`xla-mlm plan`: whether a job fits a TPU, and how well, without the TPU."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from xla_mlm.cli import parsing, train_flags
+from xla_mlm.errors import UserError
+from xla_mlm.runtime import compiler
+from xla_mlm.runtime.accelerators import choose_accelerator
+from xla_mlm.runtime.chips import Slice, find_slice
+
+if TYPE_CHECKING:
+    from xla_mlm.training.job import Job
+
+
+def main(argv: Sequence[str]) -> None:
+    if not argv or {"-h", "--help", "--help_all"} & set(argv):
+        _parser().print_help()
+        return
+    own, rest = _parser().parse_known_args(parsing.expand(argv))
+    if "tpu" not in own:
+        raise UserError("No TPU was named. Give --tpu, such as --tpu v3-8 or --tpu v5litepod-8.")
+    tpu = find_slice(own.tpu)
+    job = job_to_plan(parsing.expand(rest), tpu)
+
+    from xla_mlm.training.plan.planner import plan
+
+    report = plan(job, tpu, own.find_max_batch_size)
+    print(json.dumps(report.figures()) if own.json else report.table(), flush=True)
+    if not report.found.fits:
+        sys.exit(1)
+
+
+def job_to_plan(argv: Sequence[str], tpu: Slice) -> "Job":
+    """Also readies this process to trace, which must come before torch_xla is imported."""
+    compiler.check_installed()
+    asked, spmd = parsing.accelerator_asked(argv)
+    if asked in ("cpu", "cuda"):
+        raise UserError(f"A plan is for a TPU, not for --accelerator {asked}. Leave that flag out.")
+    os.environ.update(compiler.offline_variables(tpu))
+    choose_accelerator("xla_cpu", spmd)
+    flags = parsing.parse(argv) | {"do_train": True}
+
+    from xla_mlm.cli.jobs import make_job
+
+    has_corpus = "train_file" in flags or "dataset_name" in flags
+    if not has_corpus and "validation_file" in flags:
+        raise UserError("A plan reads --validation_file only beside --train_file. Give both, or neither.")
+    job = make_job(flags if has_corpus else flags | {"train_file": ()}, "tpu", "xla-mlm plan")
+    return job if has_corpus else replace(job, data=replace(job.data, corpus=None))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = parsing.Parser(
+        prog="xla-mlm plan",
+        usage="%(prog)s [FLAGS.json|FLAGS.yaml] --tpu TYPE --model_name_or_path M [the flags of train]",
+        description="Compile the step that training would run for a TPU, on any Linux machine, and say whether it "
+        "fits and how fast the compiler expects it to be. The exit status is 1 if it does not fit.",
+        epilog="It takes every flag of `xla-mlm train`. It needs the model's config; the corpus is optional.",
+    )
+    add = parser.add_argument
+    add("--tpu", metavar="TYPE", help="a slice of v2, v3, v4, v5e (v5litepod), v5p or v6e, such as v3-8")
+    add("--find_max_batch_size", **train_flags.SWITCH, default=False, help="search for the most rows a device")
+    add("--json", **train_flags.SWITCH, default=False, help="print one JSON object instead of the table")
+    return parser

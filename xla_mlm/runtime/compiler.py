@@ -1,0 +1,113 @@
+"""Has libtpu's compiler build graphs for a TPU that is not there, in a child process, and keeps its answers."""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import xxhash
+
+from xla_mlm.errors import UserError
+from xla_mlm.runtime.chips import Slice
+from xla_mlm.runtime.graph import Compiled, Graph
+
+_FORMAT_VERSION = 1
+_PACKAGES = ("libtpu", "jax", "jaxlib")
+# The flags that torch_xla gives the compiler on a TPU, unless LIBTPU_INIT_ARGS says otherwise.
+_FLAGS = {
+    "xla_latency_hiding_scheduler_rerun": "1",
+    "xla_tpu_prefer_async_allgather_to_allreduce": "true",
+    "xla_tpu_enable_flash_attention": "false",
+}
+_V5_FLAGS = {"xla_enable_async_all_gather": "true", "xla_enable_async_collective_permute": "true"}
+
+
+def check_installed() -> None:
+    if missing := [name for name in ("torch_xla", *_PACKAGES) if importlib.util.find_spec(name) is None]:
+        raise UserError(
+            f"Planning needs the TPU compiler, and {' and '.join(missing)} cannot be found. "
+            "Run `pip install '.[plan]'` in the clone, on x86-64 Linux."
+        )
+
+
+def offline_variables(tpu: Slice) -> dict[str, str]:
+    """Without these, libtpu asks the cloud's metadata server what it runs on. So does torch_xla on a TPU VM."""
+    return {
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": tpu.accelerator_type,
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_WORKER_ID": "0",
+        "JAX_PLATFORMS": "cpu",
+        "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    }
+
+
+class Compiler:
+    def __init__(self, tpu: Slice, cache_root: Path) -> None:
+        self.tpu, self._folder = tpu, cache_root / "compiles"
+        given = os.environ.get("LIBTPU_INIT_ARGS", "")
+        defaults = _FLAGS | (_V5_FLAGS if tpu.chip.name.startswith("v5") else {})
+        self._flags = [*given.split(), *(f"--{name}={value}" for name, value in defaults.items() if name not in given)]
+
+    def compile(self, graphs: list[Graph]) -> list[Compiled]:
+        paths = [self._folder / f"{self._key(graph)}.json" for graph in graphs]
+        if new := {path: graph for path, graph in zip(paths, graphs, strict=True) if _read(path) is None}:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            for path, compiled in zip(new, self._ask_child(list(new.values())), strict=True):
+                partial = path.with_suffix(f".{os.getpid()}")
+                partial.write_text(json.dumps(asdict(compiled)))
+                partial.replace(path)
+        return [Compiled(**json.loads(path.read_text())) for path in paths]
+
+    def environment(self, logs: str) -> dict[str, str]:
+        # What a TPU VM says about its own chips would contradict the slice that was asked for.
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name == "TPU_LIBRARY_PATH" or not name.startswith(("TPU_", "CLOUD_TPU_", "MEGASCALE_", "PJRT_"))
+        }
+        return {
+            **inherited,
+            **offline_variables(self.tpu),
+            "LIBTPU_INIT_ARGS": " ".join(self._flags),
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Or it takes the lock that a training run needs.
+            "TPU_LOG_DIR": logs,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")])),
+        }
+
+    def _key(self, graph: Graph) -> str:
+        versions = [importlib.metadata.version(name) for name in _PACKAGES]
+        settings = [self.tpu.name, self._flags, os.environ.get("XLA_FLAGS"), graph.donated, graph.spmd]
+        return xxhash.xxh3_128_hexdigest(json.dumps([_FORMAT_VERSION, versions, settings]).encode() + graph.hlo)
+
+    def _ask_child(self, graphs: list[Graph]) -> list[Compiled]:
+        with tempfile.TemporaryDirectory(prefix="xla-mlm-") as scratch:
+            answer = Path(scratch, "answer")
+            child = subprocess.run(
+                [sys.executable, "-m", "xla_mlm.runtime.compiler_child", answer],
+                input=pickle.dumps((self.tpu, graphs)),
+                env=self.environment(scratch),
+                capture_output=True,
+            )
+            if child.returncode == 0:
+                return pickle.loads(answer.read_bytes())
+        if child.returncode == -9:
+            raise UserError("The TPU compiler was killed, most likely for want of memory. Plan on a larger machine.")
+        said = "\n".join(line[:500] for line in child.stderr.decode(errors="replace").splitlines()[-5:])
+        raise UserError(
+            f"The compiler failed on this step for a {self.tpu.name}. Check that libtpu and jax have the versions of "
+            f"`pip install '.[plan]'`, and any LIBTPU_INIT_ARGS. It said:\n{said}"
+        )
+
+
+def _read(path: Path) -> Compiled | None:
+    try:
+        return Compiled(**json.loads(path.read_text()))
+    except (OSError, ValueError, TypeError):
+        return None

@@ -1,0 +1,1 @@
+"""Traces the step that training runs, and has the TPU compiler say what it needs."""

@@ -2,7 +2,8 @@
 
     XLA_MLM_CORPORA=DIR python benchmarks/prepare.py [--parts proteins text size training]
 
-Large inputs are the benchmark corpora repeated; neither side gains from a repeated document. `prepare` is timed as a
+Large inputs are the benchmark corpora repeated; neither side gains from that, since `prepare` shares work only within a
+megabyte, and both corpora are longer. `prepare` is timed as a
 whole process with a cold token cache. The peer is given every advantage: its rate leaves out its start-up, and it
 reads sequences that are already one to a line, but is credited with the bytes of the FASTA that they came from.
 """
@@ -142,7 +143,8 @@ def training(fasta: Path, megabytes: float, scratch: Path) -> None:
         flags = (
             f"--model_type bert --tokenizer_name {ESM} --accelerator xla_cpu --do_train --do_eval --packing "
             "--config_overrides hidden_size=32,num_hidden_layers=1,num_attention_heads=2,intermediate_size=64 "
-            "--block_size 512 --per_device_train_batch_size 2 --max_steps 5 --max_eval_samples 16 --overwrite_output_dir"
+            "--block_size 512 --per_device_train_batch_size 2 --max_steps 5 --max_eval_samples 16 "
+            "--overwrite_output_dir"
         ).split()
         result = measure(
             ["-m", "xla_mlm", "train", *flags, "--train_file", path, "--output_dir", scratch / "run"], scratch

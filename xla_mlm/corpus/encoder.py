@@ -19,6 +19,7 @@ from xla_mlm.corpus.characters import CharacterTable
 from xla_mlm.corpus.documents import Tokens
 from xla_mlm.corpus.residues import FIRST_SPECIAL, ResidueRule
 from xla_mlm.corpus.vocabulary import Vocabulary, backend_state, id_type, residue_ids
+from xla_mlm.corpus.words import encode_by_word, words_stand_alone
 from xla_mlm.corpus.workers import Workers, tokenise_here
 from xla_mlm.errors import UserError
 
@@ -54,6 +55,7 @@ class Encoder:
         else:
             self._rule = ResidueRule(rare_to_x=rare_residues_to_x)
         self.characters = None if residues else CharacterTable.of(tokenizer, state, self._tokenise)
+        self.by_word = words_stand_alone(state)
 
     def __call__(self, texts: Sequence[str], is_fasta: bool = False) -> list[np.ndarray]:
         """One array of ids for each text. A special token that is written out, such as <mask>, gives its id."""
@@ -112,6 +114,9 @@ class Encoder:
     def _encode_short(self, texts: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:
         if self.characters and (found := self.characters.look_up(texts)):
             return found[0].astype(self.id_type), found[1]
+        return encode_by_word(texts, self._encode_each) if self.by_word else self._encode_each(texts)
+
+    def _encode_each(self, texts: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:
         rows = self._tokenise(texts.to_pylist())
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return np.fromiter(itertools.chain.from_iterable(rows), self.id_type, lengths.sum()), lengths

@@ -1,6 +1,7 @@
 """The `xla-mlm` command: picks a subcommand, and turns a user's mistake into one message."""
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +24,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results hold the user's own text, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     usage = "usage: xla-mlm COMMAND [--help] ...\n\n" + "\n".join(f"  {n:<17}{text}" for n, text in COMMANDS.items())
     if name in ("-h", "--help"):

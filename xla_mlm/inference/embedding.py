@@ -27,5 +27,5 @@ def embed_documents(engine: Engine, name: str, blocks: Iterable[Documents]) -> I
             for segment, part in parts:
                 sums.append(part[0])
                 advance(len(segment.tokens))
-            mean = np.sum(sums, axis=0, dtype=np.float64) / tokens
+            mean = np.array(sums, np.float64).sum(0) / tokens
             yield Embedding(document.id, tokens, len(sums), mean.astype(np.float32))

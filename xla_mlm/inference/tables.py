@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tqdm import tqdm
+
 from xla_mlm import console
 from xla_mlm.atomic import replacing
 from xla_mlm.corpus import notes, sources
@@ -93,9 +95,10 @@ def table_writer(
         waiting = [header]  # Until there is a row, so that an early error leaves standard output empty.
 
         def write(row: Sequence[object]) -> None:
-            writer.writerows(map(cell, each) for each in (*waiting, row))
+            with tqdm.external_write_mode(file):  # On a terminal, the progress bar makes way.
+                writer.writerows(map(cell, each) for each in (*waiting, row))
+                file.flush()
             waiting.clear()
-            file.flush()
 
         yield write
     if guarded:

@@ -8,7 +8,7 @@ from xla_mlm import console
 from xla_mlm.batches.masking import Masking
 from xla_mlm.cli.trainer_flags import trainer_keywords
 from xla_mlm.corpus.hub import HubOptions
-from xla_mlm.corpus.open import CorpusSettings
+from xla_mlm.corpus.open import CorpusSettings, cache_root
 from xla_mlm.errors import UserError
 from xla_mlm.model.spec import ModelSettings
 from xla_mlm.runtime.accelerators import RuntimeSettings
@@ -28,6 +28,7 @@ _POSITIVE = (
     "num_train_epochs",
     "save_minutes",
     "ddp_timeout",
+    "profile_steps",
 )
 _RANGES = {
     "mlm_probability": (1e-9, 1, "above 0, up to 1"),
@@ -67,6 +68,7 @@ def make_job(flags: Flags, accelerator: str, command: str) -> Job:
             flags.get("shard"),
             flags.get("bf16", False),
             flags.get("ddp_timeout", RuntimeSettings.timeout_seconds),
+            cache_root(flags.get("cache_dir")) / "graphs",
         ),
         output=_output(flags),
         recompute=bool(flags.get("gradient_checkpointing") or flags.get("activation_checkpointing")),
@@ -162,5 +164,6 @@ def _output(flags: Flags) -> OutputSettings:
         resume_from={"true": LATEST, "false": None}.get(str(resume_from).lower(), resume_from),
         save_minutes=flags.get("save_minutes"),
         keep=flags.get("save_total_limit"),
+        profile_steps=flags.get("profile_steps"),
         xla_metrics=bool(flags.get("debug")),
     )

@@ -41,7 +41,7 @@ def _logging_dir(folder: str) -> dict[str, Any]:
 
 OLD_FLAGS = {
     "tpu_num_cores": _needless(int, "xla_spawn.py --num_cores sets the number of cores"),
-    "tpu_metrics_debug": _switch_for("debug", "tpu_metrics_debug"),
+    "tpu_metrics_debug": _switch_for("debug", ["tpu_metrics_debug"]),
     "logging_dir": Old(str, _logging_dir),
     "warmup_ratio": Old(float, _warmup_ratio),
     "evaluation_strategy": _renamed(str, "eval_strategy"),

@@ -98,6 +98,7 @@ def add_flags(parser: argparse.ArgumentParser, for_help: bool = False) -> None:
     add("--spmd", **SWITCH, help="drive all devices from this one process, as a notebook must")
     add("--shard", choices=("optimizer", "model"), help="with --spmd: split the optimizer state, or the weights too")
     add("--save_minutes", type=float, metavar="X", help="also save a checkpoint this often")
+    add("--profile_steps", type=int, metavar="N", help="write a profile of N steps after warm-up, for TensorBoard")
     add("--overwrite_output_dir", **SWITCH, help="discard the run in the output folder, instead of continuing it")
 
 

@@ -83,7 +83,7 @@ def trainer_keywords(flags: dict[str, Any]) -> dict[str, Any]:
             console.say(f"Note: --{name} has no effect: {NO_EFFECT[name]}.")
         elif changed:
             raise UserError(f"--{name} is not supported. {REFUSED.get(name, 'Leave it out.')}")
-    if set((flags.get("debug") or "").split()) - {"tpu_metrics_debug"}:
+    if set(flags.get("debug", ())) - {"tpu_metrics_debug"}:
         raise UserError("--debug takes only tpu_metrics_debug here. A loss that overflows stops the run by itself.")
     keywords = {name: value for name, value in flags.items() if name in PASSED_ON}
 

@@ -1,7 +1,7 @@
 """A few tokens through the model before it goes to the device, to catch a wrong result and idle weights."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xla_mlm.errors import UserError
 from xla_mlm.model.encoder import Inputs
@@ -45,6 +45,11 @@ def freeze_idle_weights(predictor: Predictor, token_ids: list[int]) -> None:
     for weight in predictor.model.parameters():
         if id(weight) not in reached:
             weight.requires_grad_(False)
+    for layer in predictor.encoder.layers if predictor.encoder else ():
+        # Without rotation a key's bias shifts all of a query's scores alike, so its gradient is exactly zero.
+        # Adam would scale the rounding error up into updates that differ from one device count to another.
+        if layer.rotary is None and isinstance(layer.key, nn.Linear) and layer.key.bias is not None:
+            layer.key.bias.requires_grad_(False)
 
 
 def _leaves(output: Tensor) -> set[int]:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from xla_mlm import console
@@ -23,6 +24,7 @@ class RuntimeSettings:
     shard: Literal["optimizer", "model"] | None = None
     bf16: bool = False
     timeout_seconds: int = 1800
+    compile_cache: Path | None = None
 
 
 def has_torch_xla() -> bool:
@@ -35,6 +37,7 @@ def tpu_chips() -> int:
         return 0
     # Otherwise the import chooses a device, aloud.
     os.environ["PJRT_SELECT_DEFAULT_DEVICE"] = "0"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA's errors, without its warnings to its own developers.
     try:
         from torch_xla._internal import tpu
     except ImportError as error:
@@ -60,7 +63,6 @@ def choose_accelerator(asked: str, spmd: bool = False) -> str:
     for variable in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
         if os.environ.get(variable, "0").lower() not in ("", "0", "false"):
             raise UserError(f"{variable} stores weights in bf16, where small updates vanish. Unset it and use --bf16.")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if chosen == "tpu":
         _prepare_tpu()
     else:
@@ -79,7 +81,7 @@ def is_first_on_host() -> bool:
 
 
 def note_left_overs() -> None:
-    if "XRT_TPU_CONFIG" in os.environ:
+    if os.environ.pop("XRT_TPU_CONFIG", None):  # So that replicas do not say it again.
         console.say(f"Note: {XRT_NOTE}")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,15 @@ class Runtime:
     def host_operations(self) -> list[str]:
         """The operations that the device could not do itself."""
         return []
+
+    def peak_flops(self) -> float | None:
+        """Of all the run's devices together, in bf16, if the chip is a known one."""
+        return None
+
+    @contextlib.contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile(on_trace_ready=torch.profiler.tensorboard_trace_handler(str(folder))):
+            yield
 
     def metrics_report(self) -> str:
         return "There are no XLA metrics without XLA."

@@ -1,9 +1,12 @@
 """What replicas tell each other from host to host, through torch.distributed's gloo. It never touches a device."""
 
+import contextlib
 import os
 import pickle
 import socket
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,6 +18,9 @@ from xla_mlm.errors import PeerLost, UserError
 
 T = TypeVar("T")
 
+_stdout_lock = threading.Lock()
+_saved_stdout: list[int] = []
+
 
 class Group:
     """An object of its own, not torch.distributed's default group, as two replicas may be threads of one process."""
@@ -25,7 +31,8 @@ class Group:
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
             options._timeout, options._devices = timedelta(seconds=timeout), [_network_device(gloo)]
-            self._gloo = gloo(store, rank, size, options)
+            with _without_stdout():
+                self._gloo = gloo(store, rank, size, options)
         # Launchers that share a machine count as hosts of their own.
         hosts = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
         self.hosts, self.host_leader = len(set(hosts)), hosts.index(hosts[rank])
@@ -86,6 +93,24 @@ class Group:
                 "Another replica ended or stopped answering. Its own host shows the cause; run the same command "
                 f"on every host again to go on. ({str(error).splitlines()[0][:160]})"
             ) from error
+
+
+@contextlib.contextmanager
+def _without_stdout() -> Iterator[None]:
+    """gloo announces each connection on standard output, and has no switch for that. Two threads may be in here."""
+    with _stdout_lock:
+        sys.stdout.flush()
+        _saved_stdout.append(os.dup(_saved_stdout[0] if _saved_stdout else 1))
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        with _stdout_lock:
+            saved = _saved_stdout.pop()
+            if not _saved_stdout:
+                os.dup2(saved, 1)
+            os.close(saved)
 
 
 def _network_device(gloo: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from xla_mlm import console
 from xla_mlm.errors import UserError
-from xla_mlm.runtime.accelerators import DESCRIPTIONS, choose_accelerator, tpu_chips
+from xla_mlm.runtime.accelerators import DESCRIPTIONS, choose_accelerator, note_left_overs, tpu_chips
 from xla_mlm.runtime.endings import Ending
 from xla_mlm.runtime.replica import CORES_VARIABLE
 from xla_mlm.runtime.supervisor import supervise
@@ -30,6 +30,7 @@ class Launch:
 
 def launch(settings: Launch) -> Ending:
     accelerator = choose_accelerator(settings.accelerator)
+    note_left_overs()
     with tempfile.TemporaryDirectory(prefix="xla-mlm-") as scratch:
         on_one_host = {MEETING_VARIABLE: f"file://{scratch}/meeting", "MASTER_ADDR": "127.0.0.1"}
         if accelerator == "tpu":

@@ -42,6 +42,10 @@ def _start_xla(settings: RuntimeSettings) -> Runtime:
     from xla_mlm.runtime.xla import XlaRuntime
 
     processes, timeout = int(os.environ.get("WORLD_SIZE", "1")), settings.timeout_seconds
+    if settings.accelerator == "tpu" and settings.compile_cache:
+        # As `xr.initialize_cache` does, which may not be called twice. The CPU runtime cannot read such a cache back.
+        process = os.environ.get("PJRT_LOCAL_PROCESS_RANK", "0")
+        os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", str(settings.compile_cache / process))
     if settings.spmd:
         if processes > 1 or "PJRT_LOCAL_PROCESS_RANK" in os.environ:
             raise UserError("--spmd drives every device from one process. Run `python train_mlm.py --spmd` alone.")

@@ -1,15 +1,19 @@
 """torch_xla with one device to a replica: a TPU core, or the CPU runtime's device."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 from torch import Tensor
+from torch_xla.debug import profiler
 from torch_xla.utils.checkpoint import checkpoint
 
 from xla_mlm.runtime.base import Runtime
+from xla_mlm.runtime.chips import chip_of_kind
 
 
 class XlaRuntime(Runtime):
@@ -37,6 +41,20 @@ class XlaRuntime(Runtime):
 
     def host_operations(self) -> list[str]:
         return [name for name in metrics.counter_names() if name.startswith("aten::")]
+
+    def peak_flops(self) -> float | None:
+        chip = chip_of_kind(xm.xla_device_kind())
+        return chip.peak_flops * self.topology.devices if chip else None
+
+    @contextlib.contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        self.wait()
+        profiler.start_trace(folder)
+        try:
+            yield
+        finally:
+            self.wait()
+            profiler.stop_trace()
 
     def metrics_report(self) -> str:
         return metrics.metrics_report()

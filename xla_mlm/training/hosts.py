@@ -4,20 +4,18 @@ import contextlib
 import shutil
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 from xla_mlm import console
 from xla_mlm.runtime.base import Runtime
 from xla_mlm.training.files import PARTIAL, writing
 from xla_mlm.training.folder import Folder
-from xla_mlm.training.manifest import MANIFEST_FILE
-from xla_mlm.training.resume import Checkpoint, read_json
+from xla_mlm.training.resume import Checkpoint
 
 _CHUNK_BYTES = 64 << 20
 
 
-def check_shared(folder: Folder | None, runtime: Runtime) -> None:
+def check_shared(url: str, folder: Folder | None, runtime: Runtime) -> None:
     if runtime.topology.hosts == 1:
         return
 
@@ -33,7 +31,7 @@ def check_shared(folder: Folder | None, runtime: Runtime) -> None:
     mark = runtime.group.on_main(leave_mark)
     if mark is None:
         return
-    shared = all(runtime.group.gather(mark.exists()))
+    shared = all(runtime.group.gather(Path(url).expanduser().joinpath(mark.name).exists()))
     if folder is not None:
         mark.unlink()
         if shared:
@@ -47,16 +45,14 @@ def check_shared(folder: Folder | None, runtime: Runtime) -> None:
 
 @contextlib.contextmanager
 def on_every_host(checkpoint: Checkpoint | None, runtime: Runtime, cache_root: Path) -> Iterator[Path | None]:
-    """Yield where this replica finds the checkpoint, sending it to the hosts that cannot see it."""
+    """Yield where this replica finds the checkpoint, sending it to the other hosts."""
     if checkpoint is None:
         yield None
         return
     group = runtime.group
-    try:
-        sees = read_json(checkpoint.path, MANIFEST_FILE) == asdict(checkpoint.manifest)
-    except (OSError, ValueError):
-        sees = False
-    if all(group.gather(sees)):
+    # Sent even if the disk is shared: what another host has under the same name may be stale.
+    sees = group.host_leader == 0
+    if group.hosts == 1:
         yield checkpoint.path
         return
     copy = cache_root / "received" / group.broadcast(uuid.uuid4().hex)

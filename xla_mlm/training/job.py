@@ -25,6 +25,7 @@ class OutputSettings:
     resume_from: str | None = None
     save_minutes: float | None = None
     keep: int | None = None
+    profile_steps: int | None = None
     xla_metrics: bool = False
 
 

@@ -21,6 +21,7 @@ class Logs(TrainerCallback):
     def __init__(self, folder: Path) -> None:
         self._path = folder / METRICS_FILE
         self._bar: tqdm[Any] | None = None
+        self._uses_wandb = False
 
     def rewrite(self, state: TrainerState) -> None:
         """After a resume, this drops the lines of the steps that were lost."""
@@ -28,6 +29,7 @@ class Logs(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **_: Any) -> None:
         self.rewrite(state)
+        self._uses_wandb = "wandb" in args.report_to
         if sys.stderr.isatty() and not args.disable_tqdm:
             self._bar = tqdm(desc="Training", total=state.max_steps, initial=state.global_step, bar_format=_BAR)
 
@@ -45,6 +47,7 @@ class Logs(TrainerCallback):
             )
         elif "loss" in logs:
             figures = f"loss {logs['loss']:.4f}, {logs['tokens_per_second']:,.0f} tokens/s"
+            figures += f", {logs['mfu']:.0%} MFU" if "mfu" in logs else ""
             if self._bar is not None:
                 self._bar.set_postfix_str(figures)
             else:
@@ -54,3 +57,6 @@ class Logs(TrainerCallback):
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+        if "wandb" in sys.modules and self._uses_wandb:
+            # It flushes at exit, which the workers of `torch_xla.launch` skip and a notebook never reaches.
+            sys.modules["wandb"].finish()

@@ -1,15 +1,13 @@
 """What a run leaves in its output folder."""
 
 import json
-import platform
 import shutil
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from xla_mlm import __version__
 from xla_mlm.batches.loader import Loader
+from xla_mlm.runtime.doctor import versions
 from xla_mlm.training.assembly import Setup
 from xla_mlm.training.evaluation import Evaluation
 from xla_mlm.training.files import flush, write_json, write_whole
@@ -18,8 +16,6 @@ from xla_mlm.training.manifest import FORMAT_VERSION
 from xla_mlm.training.resume import Checkpoint
 from xla_mlm.training.saving import OPTIMIZER_FILE, PROGRESS_FILE, STATE_FILE
 from xla_mlm.training.trainer import MlmTrainer
-
-_PACKAGES = ("torch", "torch_xla", "transformers", "accelerate", "datasets", "libtpu")
 
 
 def new_record(setup: Setup, identity: Identity) -> dict[str, Any]:
@@ -42,14 +38,6 @@ def new_record(setup: Setup, identity: Identity) -> dict[str, Any]:
         "held_out": _describe(setup.held_out),
         "files": [],
     }
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "xla-mlm": __version__}
-    for name in _PACKAGES:
-        for distribution in metadata.distributions(name=name):
-            found.setdefault(name, distribution.version)
-    return found
 
 
 def _describe(loader: Loader | None) -> dict[str, Any] | None:

@@ -23,6 +23,7 @@ from xla_mlm.training.identity import Identity, differences, identify
 from xla_mlm.training.job import Job
 from xla_mlm.training.logs import METRICS_FILE, Logs
 from xla_mlm.training.manifest import RUN_FILE, checkpoint_name
+from xla_mlm.training.profiling import PROFILE_FOLDER, Profiler
 from xla_mlm.training.progress import Progress
 from xla_mlm.training.remote import open_folder
 from xla_mlm.training.resume import Checkpoint
@@ -123,6 +124,8 @@ def _train(setup: Setup, folder: Folder | None, stack: contextlib.ExitStack) -> 
         logs = Logs(folder.local)
         stack.callback(logs.close)
         trainer.add_callback(logs)
+        if job.output.profile_steps:
+            trainer.add_callback(Profiler(runtime, folder.local, job.output.profile_steps))
 
     stack.enter_context(signals.deferred())
     if path is not None and first_step == setup.steps:
@@ -176,7 +179,7 @@ def _finish(setup: Setup, trainer: MlmTrainer, saver: Saver, weights: Any, recor
         "after": after and asdict(after),
     }
     record["files"] += reports.write_report_and_card(folder, record, trainer.state.log_history)
-    trackers = ["runs"] if (folder.local / "runs").exists() else []
+    trackers = [name for name in ("runs", PROFILE_FOLDER) if (folder.local / name).exists()]
     folder.publish([*record["files"], *trackers])
     if setup.arguments.push_to_hub:
         _push(setup, trainer, folder, record["files"])

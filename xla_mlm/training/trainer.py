@@ -19,6 +19,7 @@ from xla_mlm.training.adamw import CompiledAdamW
 from xla_mlm.training.adapters import Arguments, RuntimeAccelerator
 from xla_mlm.training.evaluation import evaluate
 from xla_mlm.training.meters import WARM_UP_STEPS, CompileWatch, Stopwatch
+from xla_mlm.training.profiling import flops_a_token
 from xla_mlm.training.progress import Progress
 from xla_mlm.training.saving import Saver, restore_optimizer
 from xla_mlm.training.step import Step
@@ -42,7 +43,10 @@ class MlmTrainer(Trainer):
         self._settled_step = -1
         self._zero = torch.zeros(())
         model = step.predictor.model
-        self._flops_a_token = 6 * model.num_parameters(exclude_embeddings=True)
+        self._flops_a_token, self._peak_flops = 0.0, self.runtime.peak_flops()
+        if train is not None:
+            block_size = train.maker.plan.layout.block_size
+            self._flops_a_token = flops_a_token(model, block_size, train.maker.slots / block_size)
         super().__init__(model, arguments, train_dataset=train and train.dataset, eval_dataset=held_out)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
@@ -95,7 +99,7 @@ class MlmTrainer(Trainer):
         # The real loss is summed on the device, and read when it is logged.
         return self._zero
 
-    def floating_point_ops(self, inputs: Batch) -> int:
+    def floating_point_ops(self, inputs: Batch) -> float:
         return self._flops_a_token * inputs["input_ids"].size * self.runtime.topology.replicas
 
     def evaluation_loop(self, dataloader: Loader, metric_key_prefix: str = "eval", **_: Any) -> EvalLoopOutput:
@@ -200,6 +204,8 @@ class MlmTrainer(Trainer):
             "tokens_seen": self.progress.tokens_seen,
             "tokens_per_second": self.progress.tokens_per_second,
         }
+        if self._peak_flops:
+            logs["mfu"] = self._flops_a_token * self.progress.tokens_per_second / self._peak_flops
         self.log({name: value for name, value in logs.items() if value is not None})
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:

@@ -5,6 +5,7 @@ import pytest
 
 # Tests in this process use plain PyTorch. Those of XLA take a process of their own: see processes.py.
 os.environ["PJRT_DEVICE"] = "CPU"
+os.environ["NO_GCE_CHECK"] = "true"  # Google's clients otherwise probe the cloud metadata server.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 

@@ -6,6 +6,7 @@ Nothing here starts XLA's runtime: each forked process does that for itself, in 
 import os
 
 os.environ["PJRT_DEVICE"] = "CPU"
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 import torch_xla.distributed.spmd  # noqa: F401

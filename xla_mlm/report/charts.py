@@ -11,7 +11,7 @@ from xla_mlm.report.record import Run
 
 _BINS = 48
 _SHOWN = 0.995  # Of the documents. A few very long ones would squeeze the rest into one bar.
-SPEED_CAPTION = "Without padding. The mean up to each step, apart from warm-up, saving and evaluation."
+SPEED_CAPTION = "The mean so far, without padding, saving or evaluation. Only the first two steps count warm-up."
 
 
 def curves(run: Run) -> list[Chart]:

@@ -1,6 +1,7 @@
 """A run's output folder at an fsspec URL. Files are written to this machine's disk, and uploaded behind the run."""
 
 import contextlib
+import logging
 import shutil
 import threading
 import time
@@ -40,6 +41,8 @@ class RemoteFolder(Folder):
     is_remote = True
 
     def __init__(self, url: str, cache_root: Path) -> None:
+        # gcsfs logs a traceback for each failed call, even one that succeeds when tried again.
+        logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
         super().__init__(url)
         self.local = cache_root / "staging" / xxhash.xxh3_64_hexdigest(self.url.encode())
         self._uploader = ThreadPoolExecutor(1)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-__version__ = "0.1.0"
+from xla_mlm.version import __version__
+
+__all__ = ["__version__", "train"]
 
 
 def train(**options: Any) -> dict[str, Any]:

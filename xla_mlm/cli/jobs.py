@@ -105,6 +105,7 @@ def _data(flags: Flags) -> DataSettings:
         rare_residues_to_x=flags.get("rare_residues_to_x", False),
         cache_dir=flags.get("cache_dir"),
         overwrite_cache=flags.get("overwrite_cache", False),
+        token=flags.get("token"),
         workers=flags.get("tokenising_workers"),
     )
     corpus = eval_corpus = None
@@ -128,7 +129,7 @@ def _data(flags: Flags) -> DataSettings:
         train=train,
         evaluate=evaluate,
         masking=_masking(flags),
-        seed=flags.get("data_seed", flags.get("seed", 42)),
+        seed=flags["data_seed"] if "data_seed" in flags else flags.get("seed", 42),
         # In 2020, a block size of -1 asked for the default.
         block_size=flags["block_size"] if flags.get("block_size", -1) > 0 else None,
         line_by_line=flags.get("line_by_line", False),

@@ -67,7 +67,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def modernise(given: dict[str, Any]) -> dict[str, Any]:
     """In the order given, so that the later of an old and a new spelling wins."""
-    flags = {}
+    flags: dict[str, Any] = {}
     for name, value in given.items():
         old = OLD_FLAGS.get(name)
         if old and old.note:

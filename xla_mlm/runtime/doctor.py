@@ -9,9 +9,9 @@ import shutil
 from importlib import metadata
 from pathlib import Path
 
-from xla_mlm import __version__
 from xla_mlm.errors import UserError
 from xla_mlm.runtime.accelerators import DESCRIPTIONS, XRT_NOTE, choose_accelerator, has_torch_xla, tpu_chips
+from xla_mlm.version import __version__
 
 _PACKAGES = ("torch", "torch_xla", "libtpu", "transformers", "accelerate", "datasets", "jax", "gcsfs")
 _LITTLE_SPACE = 2 << 30

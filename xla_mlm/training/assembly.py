@@ -76,8 +76,8 @@ def set_up(job: Job, runtime: Runtime) -> Setup:
         objective = "masked" if spec.masked else "causal"
         console.say(f"This {spec.config.model_type} model trains by the padded, dense route ({objective}).")
     data = open_data(job.data, spec, runtime.group)
-    train = data.train and Loader(data.train, topology.share(rows, accumulation))
-    held_out = data.held_out and Loader(data.held_out, topology.share(eval_rows))
+    train = Loader(data.train, topology.share(rows, accumulation)) if data.train else None
+    held_out = Loader(data.held_out, topology.share(eval_rows)) if data.held_out else None
     setup = Setup(job, runtime, spec, data, arguments, train, held_out)
 
     if train:

@@ -44,7 +44,7 @@ def step_of(name: str) -> int | None:
 
 def describe_file(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_64)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_64)
     return {"bytes": path.stat().st_size, "xxh3_64": digest.hexdigest()}
 
 

@@ -23,7 +23,9 @@ class Progress:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Progress":
-        evaluations = {name: Evaluation(**values[name]) for name in ("before", "latest") if values[name]}
+        evaluations: dict[str, Any] = {
+            name: Evaluation(**values[name]) for name in ("before", "latest") if values[name]
+        }
         return cls(**values | evaluations)
 
     @property

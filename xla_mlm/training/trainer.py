@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PrinterCallback, ProgressCallback, Trainer
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerControl
 from transformers.trainer_utils import EvalLoopOutput
 
 from xla_mlm.batches.batch import NO_TARGET, Batch
@@ -26,6 +26,8 @@ from xla_mlm.training.step import Step
 
 
 class MlmTrainer(Trainer):
+    control: TrainerControl
+
     def __init__(
         self,
         step: Step,

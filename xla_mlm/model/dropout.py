@@ -11,12 +11,17 @@ from torch import Tensor
 
 from xla_mlm.batches import keys
 
+_LINES, _COLUMNS, _SITES = range(3)
+
 
 class Noise:
     """The dropout masks of one batch. `row_keys` is None when nothing is to be dropped."""
 
     def __init__(self, row_keys: Tensor | None) -> None:
         self._row_keys = row_keys
+        # All sites share these, because tracing them again for each would take the host longer than the layers.
+        self._tables: dict[tuple[int, ...], Tensor] = {}
+        self._constants: dict[int, Tensor] = {}
 
     @property
     def active(self) -> bool:
@@ -24,14 +29,14 @@ class Noise:
 
     def keep(self, shape: torch.Size, rate: float, site: int) -> Tensor:
         """Which elements of a [rows, ..., columns] tensor survive. Each place in the model has its own `site`."""
-        assert self._row_keys is not None
-        rows, *middle, columns = shape
-        # Two small tables of well-mixed words, one for lines and one for columns; the product makes their XOR,
-        # which alone would cancel round any rectangle, non-linear.
-        lines = self._words(math.prod(middle), 2 * site).view(rows, *middle, 1)
-        across = self._words(columns, 2 * site + 1).view(rows, *[1] * len(middle), columns)
-        mixed = (lines ^ across) * _word(0x9E3779B1, lines)
-        return mixed >= _word(2**31 + min(round(rate * 2**32), 2**32 - 1), lines)
+        _, *middle, columns = shape
+        # Two small tables of well-mixed words, one for lines and one for columns, which an odd factor makes this
+        # site's own. The last product makes their XOR, which alone would cancel round any rectangle, non-linear.
+        factor = self._word(int(keys.key(_SITES, site)[0]) | 1)
+        lines = self._table(_LINES, *middle, 1) * factor
+        across = self._table(_COLUMNS, *[1] * len(middle), columns) * factor
+        mixed = (lines ^ across) * self._word(0x9E3779B1)
+        return mixed >= self._word(2**31 + min(round(rate * 2**32), 2**32 - 1))
 
     def drop(self, values: Tensor, rate: float, site: int) -> Tensor:
         if not (rate and self.active):
@@ -40,19 +45,27 @@ class Noise:
         scaled = values.float() * (1 / (1 - rate))
         return torch.where(self.keep(values.shape, rate, site), scaled, 0.0).to(values.dtype)
 
-    def _words(self, count: int, stream: int) -> Tensor:
+    def _table(self, stream: int, *shape: int) -> Tensor:
+        """[rows, *shape]."""
         assert self._row_keys is not None
-        like = self._row_keys
-        offset, stride = (int(word) for word in keys.key(stream, [0, 1]))
-        counter = torch.arange(count, dtype=torch.int32, device=like.device)
-        words = (like ^ _word(offset, like))[:, None] + counter * _word(stride | 1, like)
-        # MurmurHash3's finaliser. torch_xla lowers `>>` to a division, so the shifts are spelt out.
-        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-            high = torch.bitwise_right_shift(words, _word(shift, like)) & _word(2 ** (32 - shift) - 1, like)
-            words = (words ^ high) * _word(multiplier, like)
-        return words ^ (torch.bitwise_right_shift(words, _word(16, like)) & _word(0xFFFF, like))
+        if (stream, *shape) not in self._tables:
+            offset, stride = (int(word) for word in keys.key(stream, [0, 1]))
+            counter = torch.arange(math.prod(shape), dtype=torch.int32, device=self._row_keys.device)
+            words = (self._row_keys ^ self._word(offset))[:, None] + counter * self._word(stride | 1)
+            # MurmurHash3's finaliser.
+            for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+                words = self._folded(words, shift) * self._word(multiplier)
+            self._tables[stream, *shape] = self._folded(words, 16).view(-1, *shape)
+        return self._tables[stream, *shape]
 
+    def _folded(self, words: Tensor, shift: int) -> Tensor:
+        """`words ^ (words >> shift)`, unsigned. torch_xla lowers `>>` to a division, so the shift is spelt out."""
+        return words ^ (torch.bitwise_right_shift(words, self._word(shift)) & self._word(2 ** (32 - shift) - 1))
 
-def _word(value: int, like: Tensor) -> Tensor:
-    """The low 32 bits as an int32 tensor. torch_xla widens to 64 bits, which a TPU emulates, beside a Python int."""
-    return torch.full((), (value + 2**31) % 2**32 - 2**31, dtype=torch.int32, device=like.device)
+    def _word(self, value: int) -> Tensor:
+        """The low 32 bits as an int32 tensor. Beside a Python int, torch_xla widens to 64, which a TPU emulates."""
+        assert self._row_keys is not None
+        if value not in self._constants:
+            signed = (value + 2**31) % 2**32 - 2**31
+            self._constants[value] = torch.full((), signed, dtype=torch.int32, device=self._row_keys.device)
+        return self._constants[value]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from xla_mlm.model.attention import attend, rotate, visible
+from xla_mlm.model.attention import attend, from_heads, rotate, to_heads, visible
 from xla_mlm.model.dropout import Noise
 
 Inputs = Mapping[str, Tensor]
@@ -69,15 +69,16 @@ class Layer:
             hidden = take(hidden, wanted)
             asking = self.attention_norm(hidden) if self.norm_first else hidden
             askers = Tokens(*(take_integers(values, wanted) for values in tokens))
-        query = self.query(asking).unflatten(-1, (self.heads, -1))
-        key = self.key(source).unflatten(-1, (self.heads, -1))
-        value = self.value(source).unflatten(-1, (self.heads, -1))
+        query = to_heads(self.query, asking, self.heads)
+        key = to_heads(self.key, source, self.heads)
+        value = to_heads(self.value, source, self.heads)
         if self.rotary is not None:
             query = rotate(query, *self.rotary(hidden, askers.positions))
             key = rotate(key, *self.rotary(hidden, tokens.positions))
         seen = visible(*askers, *tokens, self.window)
-        attended = attend(query, key, value, seen, noise, self.rates.attention, site).flatten(2)
-        hidden = hidden + noise.drop(self.attention_output(attended), self.rates.attention_output, site + 1)
+        attended = attend(query, key, value, seen, noise, self.rates.attention, site)
+        attended = from_heads(self.attention_output, attended)
+        hidden = hidden + noise.drop(attended, self.rates.attention_output, site + 1)
         if not self.norm_first:
             hidden = self.attention_norm(hidden)
 

@@ -42,8 +42,10 @@ class CompiledAdamW(torch.optim.Optimizer):
                 continue
             (beta1, beta2), lr = group["betas"], group["lr"]
             step = int(self.state[group["params"][0]]["step"]) + 1
-            values = [1 - lr * group["weight_decay"], lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)]
-            decay, step_size, correction = self._runtime.put(torch.tensor(values)).unbind()
+            # The bias corrections go into these, because each operation on a weight costs the host time to trace.
+            root = math.sqrt(1 - beta2**step)
+            values = [1 - lr * group["weight_decay"], -lr * root / (1 - beta1**step), group["eps"] * root]
+            decay, step_size, eps = self._runtime.put(torch.tensor(values)).unbind()
             for weight in group["params"]:
                 state, gradient = self.state[weight], weight.grad
                 state["step"] += 1
@@ -51,4 +53,4 @@ class CompiledAdamW(torch.optim.Optimizer):
                 square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
                 if group["weight_decay"]:
                     weight.mul_(decay)
-                weight.sub_(mean * step_size / (square.sqrt() * correction + group["eps"]))
+                weight.addcdiv_(mean * step_size, square.sqrt() + eps)

@@ -23,8 +23,8 @@ class Bucket:
     def __init__(self, port):
         self.address, self.uploads, self.sabotage = f"http://127.0.0.1:{port}", [], lambda name: None
 
-    def read(self, name):
-        path = urllib.parse.quote(f"run/{name}", safe="")
+    def read(self, name, run="run"):
+        path = urllib.parse.quote(f"{run}/{name}", safe="")
         with urllib.request.urlopen(f"{self.address}/download/storage/v1/b/bucket/o/{path}?alt=media") as reply:
             return reply.read()
 
@@ -109,6 +109,13 @@ def test_an_interrupted_upload_resumes_on_an_empty_disk(bucket, argv, unbroken):
 
     uploads = len(bucket.uploads)
     assert "is finished" in bucket.start(argv).wait().ok().err and len(bucket.uploads) == uploads
+
+    def anew(output, **options):
+        return argv(f"{output}-2", model_name_or_path=f"{output}/checkpoint-10", max_steps=1, **options)
+
+    bucket.start(anew).wait().ok()
+    first, second = (json.loads(bucket.read("all_results.json", run)) for run in ("run", "run-2"))
+    assert second["perplexity_before"] == pytest.approx(first["perplexity"])
 
 
 def test_a_failed_upload_is_one_message_and_loses_no_checkpoint(bucket, argv):

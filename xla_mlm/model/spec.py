@@ -21,6 +21,7 @@ from xla_mlm.corpus.tokenizer import load_tokenizer
 from xla_mlm.corpus.vocabulary import Vocabulary
 from xla_mlm.errors import UserError
 from xla_mlm.model.families import first_position, is_supported
+from xla_mlm.model.fetching import local_name
 
 _SPECIAL_TOKENS = ("pad", "mask", "cls", "sep", "bos", "eos")
 
@@ -68,6 +69,12 @@ class ModelSpec:
 
 
 def resolve(settings: ModelSettings) -> ModelSpec:
+    settings = replace(
+        settings,
+        name=local_name(settings.name, settings.hub),
+        config_name=local_name(settings.config_name, settings.hub),
+        tokenizer_name=local_name(settings.tokenizer_name, settings.hub),
+    )
     source = settings.config_name or settings.name
     if source:
         config = load_config(source, settings.hub, settings.model_type)

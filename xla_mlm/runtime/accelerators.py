@@ -54,7 +54,7 @@ def choose_accelerator(asked: str, spmd: bool = False) -> str:
     if chosen in ("cpu", "cuda"):
         if spmd:
             raise UserError(f"--spmd needs XLA, not {DESCRIPTIONS[chosen]}. Use --accelerator tpu or xla_cpu.")
-        if chosen == "cuda" and not _has_cuda():
+        if chosen == "cuda" and not devices_present("cuda"):
             raise UserError("--accelerator cuda, but PyTorch sees no GPU. Check the driver, or use --accelerator auto.")
         os.environ["USE_TORCH_XLA"] = "0"
         return chosen
@@ -85,16 +85,19 @@ def note_left_overs() -> None:
         console.say(f"Note: {XRT_NOTE}")
 
 
-def _has_cuda() -> bool:
+def devices_present(accelerator: str) -> int:
+    """This host's TPU chips or GPUs."""
+    if accelerator != "cuda":
+        return tpu_chips() if accelerator == "tpu" else 1
     import torch
 
-    return torch.cuda.is_available()
+    return torch.cuda.device_count()
 
 
 def _automatic(spmd: bool) -> str:
     if tpu_chips():
         return "tpu"
-    if not spmd and _has_cuda():
+    if not spmd and devices_present("cuda"):
         return "cuda"
     return "xla_cpu" if has_torch_xla() else "cpu"
 

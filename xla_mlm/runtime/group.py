@@ -38,6 +38,10 @@ class Group:
         self.hosts, self.host_leader = len(set(hosts)), hosts.index(hosts[rank])
         self.leads_host = self.host_leader == rank
 
+    def set_timeout(self, seconds: int) -> None:
+        self._timeout = seconds
+        self._gloo.set_timeout(timedelta(seconds=seconds))
+
     def another(self, name: str) -> "Group":
         """The same replicas, on a channel that another thread can use."""
         return Group(self.store and dist.PrefixStore(name, self.store), self.rank, self.size, self._timeout)
@@ -90,8 +94,8 @@ class Group:
             start().wait()
         except RuntimeError as error:
             raise PeerLost(
-                "Another replica ended or stopped answering. Its own host shows the cause; run the same command "
-                f"on every host again to go on. ({str(error).splitlines()[0][:160]})"
+                f"Another replica ended, or was silent for {self._timeout} s (--ddp_timeout). Its own host shows the "
+                f"cause; run the same command on every host again to go on. ({str(error).splitlines()[0][:160]})"
             ) from error
 
 

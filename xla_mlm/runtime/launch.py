@@ -7,7 +7,7 @@ from pathlib import Path
 
 from xla_mlm import console
 from xla_mlm.errors import UserError
-from xla_mlm.runtime.accelerators import DESCRIPTIONS, choose_accelerator, note_left_overs, tpu_chips
+from xla_mlm.runtime.accelerators import DESCRIPTIONS, choose_accelerator, devices_present, note_left_overs, tpu_chips
 from xla_mlm.runtime.endings import Ending
 from xla_mlm.runtime.replica import CORES_VARIABLE
 from xla_mlm.runtime.supervisor import supervise
@@ -65,9 +65,7 @@ def _on_tpu(settings: Launch, on_one_host: dict[str, str]) -> tuple[str, list[di
 def _without_tpu(settings: Launch, accelerator: str, on_one_host: dict[str, str]) -> list[dict[str, str]]:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if accelerator == "cuda":
-        import torch
-
-        gpus = torch.cuda.device_count()
+        gpus = devices_present("cuda")
         if (settings.cores or 0) > gpus:
             raise UserError(f"--num_cores {settings.cores}, but this host has {gpus} GPUs. Leave --num_cores out.")
         count = settings.cores or gpus

@@ -80,6 +80,7 @@ def _group(rank: int, size: int, timeout: int, on_tpu: bool = False) -> Group:
 
             address = f"tcp://{xr.get_master_ip()}:{os.environ.get('MASTER_PORT', DEFAULT_PORT)}"
         _joined.group = join(address, rank, size, timeout)
+    _joined.group.set_timeout(timeout)  # The launcher joins before the flags are known.
     return _joined.group
 
 

@@ -14,7 +14,7 @@ from xla_mlm.model.encoder import Hooks
 from xla_mlm.model.predictor import Predictor
 from xla_mlm.model.spec import ModelSpec, resolve
 from xla_mlm.model.weights import move
-from xla_mlm.runtime.accelerators import DESCRIPTIONS
+from xla_mlm.runtime.accelerators import DESCRIPTIONS, devices_present
 from xla_mlm.runtime.base import Runtime
 from xla_mlm.training import summary
 from xla_mlm.training.adapters import Arguments, make_arguments
@@ -61,15 +61,7 @@ def set_up(job: Job, runtime: Runtime) -> Setup:
         per_device_eval_batch_size=eval_rows,
         gradient_accumulation_steps=accumulation,
     )
-    mode = f", SPMD over {topology.devices} devices" if runtime.settings.spmd else ""
-    reason = (
-        " (this machine has no TPU or GPU)"
-        if job.runtime.accelerator == "auto" and "cpu" in runtime.settings.accelerator
-        else ""
-    )
-    console.say(
-        f"Accelerator: {runtime.settings.accelerator}, {DESCRIPTIONS[runtime.settings.accelerator]}{mode}{reason}."
-    )
+    _announce(runtime, automatic=job.runtime.accelerator == "auto")
     with runtime.one_at_a_time():
         spec = resolve(job.model)
     if not spec.sparse:
@@ -111,3 +103,12 @@ def make_trainer(setup: Setup, model: PreTrainedModel, progress: Progress, saver
         # The Trainer turns it off, and the saved model would then generate slowly.
         model.config.use_cache = use_cache
     return trainer
+
+
+def _announce(runtime: Runtime, automatic: bool) -> None:
+    name, devices = runtime.settings.accelerator, runtime.topology.devices
+    mode = f", SPMD over {devices} device{'s' * (devices > 1)}" if runtime.settings.spmd else ""
+    reason = " (this machine has no TPU or GPU)" if automatic and name in ("xla_cpu", "cpu") else ""
+    console.say(f"Accelerator: {name}, {DESCRIPTIONS[name]}{mode}{reason}.")
+    if devices == 1 and (present := devices_present(name)) > 1:
+        console.say(f"Tip: this run uses one of {present} chips. run_distributed.sh and xla_spawn.py use them all.")

@@ -24,6 +24,7 @@ _SCHEDULE = (
     "max_grad_norm",
     "label_smoothing_factor",
 )
+_SHAPE = ("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
 _HASHES = ("corpus", "evaluation corpus", "tokenizer")
 
 
@@ -31,8 +32,7 @@ def identify(job: Job, spec: ModelSpec, data: Data, arguments: Arguments, global
     assert data.train is not None
     model, masking = job.model, data.train.masking
     fixed = {
-        "model": model.name or f"a new {spec.config.model_type}",
-        "config": [model.config_name, model.config_overrides],
+        "model shape": {name: getattr(spec.config, name, None) for name in _SHAPE},
         "tokenizer": spec.vocabulary.fingerprint,
         "corpus": data.train.plan.cache.fingerprint,
         "held-out percentage": data.selection.held_out_percent,
@@ -47,6 +47,9 @@ def identify(job: Job, spec: ModelSpec, data: Data, arguments: Arguments, global
         "--optim": arguments.optim.value.removesuffix("_fused"),
     }
     schedule = {f"--{name}": getattr(arguments, name) for name in _SCHEDULE} | {
+        # The weights come from the checkpoint, so the model's folder may move.
+        "model": model.name or f"a new {spec.config.model_type}",
+        "config": [model.config_name, model.config_overrides],
         "number of steps": steps,
         "--bf16": job.runtime.bf16,
         "evaluation corpus": data.held_out and f"{data.held_out.plan.cache.fingerprint}:{job.data.max_eval_documents}",

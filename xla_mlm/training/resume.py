@@ -104,8 +104,10 @@ def open_checkpoint(folder: Folder, name: str) -> Checkpoint | str:
     return manifest.damage(path) or Checkpoint(f"{folder.url}/{name}", path, manifest)
 
 
-def _last_whole(folder: Folder) -> Checkpoint | None:
+def _last_whole(folder: Folder, only_of: Identity | None = None) -> Checkpoint | None:
     for step in reversed(folder.steps()):
+        if only_of and (manifest := folder.manifest(checkpoint_name(step))) and differences(manifest.identity, only_of):
+            continue
         found = open_checkpoint(folder, checkpoint_name(step))
         if isinstance(found, Checkpoint):
             return found
@@ -116,11 +118,9 @@ def _last_whole(folder: Folder) -> Checkpoint | None:
 def _named(
     folder: Folder, url: str, record: dict[str, Any] | None, overwrite: bool, identity: Identity, cache_root: Path
 ) -> Checkpoint:
-    if record and record["resumed_from"] == url and not overwrite:
-        # The same command again, after another preemption: it has come further since.
-        latest = _last_whole(folder)
-        if latest and not differences(latest.manifest.identity, identity):
-            return latest
+    # The same command again, after another preemption, has come further since.
+    if record and record["resumed_from"] == url and not overwrite and (latest := _last_whole(folder, identity)):
+        return latest
     parent, _, name = url.rstrip("/").rpartition("/")
     source = open_folder(parent or ".", cache_root)
     if (
@@ -158,14 +158,12 @@ def _check_same_run(checkpoint: Checkpoint, identity: Identity, deliberate: bool
 
 
 def _spare_the_inputs(folder: Folder, job: Job) -> None:
-    for source in (job.model.name, job.model.config_name, job.model.tokenizer_name, job.output.resume_from):
-        if source is None:
-            continue
-        path = Path(source).resolve()
-        inside = folder.local.resolve() in (path, path.parent) and (
-            path.name.startswith("checkpoint-") or path == folder.local.resolve()
-        )
-        if source == LATEST or source.startswith(f"{folder.url}/checkpoint-") or (inside and path.exists()):
+    own = folder.url if folder.is_remote else str(folder.local.resolve())
+    for source in filter(
+        None, (job.model.name, job.model.config_name, job.model.tokenizer_name, job.output.resume_from)
+    ):
+        path = str(Path(source).resolve()) if Path(source).exists() else source.rstrip("/")
+        if source == LATEST or path == own or path.startswith(f"{own}/checkpoint-"):
             raise UserError(
                 f"--overwrite_output_dir would delete {source}, which this run reads. Choose another --output_dir."
             )

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from xla_mlm.model.dropout import Noise
+from xla_mlm.model.eager_attention import attend_eagerly
 
 _HIDDEN = -1e30
 
@@ -32,8 +32,7 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, noise: Noise, rate: float, site: int) -> Tensor:
     """All three are [rows, tokens, heads, size], and so is the result."""
     if query.device.type != "xla" and not (rate and noise.active):
-        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-        return functional.scaled_dot_product_attention(query, key, value, seen).transpose(1, 2)
+        return attend_eagerly(query, key, value, seen)
     keep = None
     if rate and noise.active:
         keep = noise.keep(torch.Size([query.shape[0], query.shape[2], query.shape[1], key.shape[1]]), rate, site)

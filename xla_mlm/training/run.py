@@ -43,7 +43,9 @@ def run(job: Job) -> dict[str, Any]:
                 setup.arguments.output_dir = str(folder.local)
             figures = _train(setup, folder, stack) if setup.train else _evaluate_only(setup, folder, stack)
     except (RuntimeError, ValueError) as error:
-        if not (isinstance(error, torch.OutOfMemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+        # torch_xla sometimes passes XLA's message on without its status code.
+        signs = ("resource_exhausted", "out of memory", "error allocating device buffer")
+        if not (isinstance(error, torch.OutOfMemoryError) or any(sign in str(error).lower() for sign in signs)):
             raise
         raise UserError(
             "The device ran out of memory. Lower --per_device_train_batch_size, or add --bf16 and "

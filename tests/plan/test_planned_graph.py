@@ -79,5 +79,6 @@ def test_every_gradient_is_summed_across_replicas_once_a_step(flags, tmp_path):
     (one_pass, _), (update, _), _ = isolated(planned, "v3-8", [*flags, "--gradient_accumulation_steps", 2], tmp_path)
     assert " all-reduce(" not in one_pass
     (summed,) = re.findall(r" = \((.*)\) all-reduce\(", update)
-    # One more is torch_xla's token, which keeps collectives in order.
-    assert summed.count("f32[") == len(list(tiny.model("bert", num_hidden_layers=1).parameters())) + 1
+    names = [name for name, _ in tiny.model("bert", num_hidden_layers=1).named_parameters()]
+    # A key's bias has no gradient, and torch_xla adds a token that keeps collectives in order.
+    assert summed.count("f32[") == sum(not name.endswith("key.bias") for name in names) + 1

@@ -47,7 +47,7 @@ CHIPS = {
 
 
 def chip_of_kind(device_kind: str) -> Chip | None:
-    """From what `torch_xla._XLAC._xla_device_kind` returns. None for anything but a known TPU."""
+    """From what `xm.xla_device_kind` returns. None for anything but a known TPU."""
     return next((chip for chip in CHIPS.values() if device_kind in chip.kinds), None)
 
 

@@ -43,8 +43,9 @@ class XlaRuntime(Runtime):
         return [name for name in metrics.counter_names() if name.startswith("aten::")]
 
     def peak_flops(self) -> float | None:
-        # A real device is named, because under SPMD the default one is virtual and has no kind.
-        chip = chip_of_kind(xm.xla_device_kind(torch_xla._XLAC._xla_get_runtime_devices()[0]))
+        # Under SPMD the default device is virtual, and has no kind.
+        device = torch_xla._XLAC._xla_get_runtime_devices()[0] if self.settings.spmd else None
+        chip = chip_of_kind(xm.xla_device_kind(device))
         return chip.peak_flops * self.topology.devices if chip else None
 
     @contextlib.contextmanager

@@ -50,9 +50,6 @@ class SpmdRuntime(XlaRuntime):
     def read_total(self, tensor: Tensor) -> np.ndarray:
         return tensor.cpu().double().numpy()
 
-    def peak_flops(self) -> None:
-        """torch_xla cannot name the chip behind its virtual device ("Unknown device SPMD:0")."""
-
     def _pin(self, tensor: Tensor, split: bool) -> Tensor:
         """Split along the first axis that the devices divide. Without one, the tensor stays whole on each."""
         if self.settings.shard is not None and tensor.dim():

@@ -29,6 +29,10 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def warn(message: str) -> None:
     say(f"Warning: {message}")
 

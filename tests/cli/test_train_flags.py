@@ -1,13 +1,15 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 import subprocess
+import termios
 
 import pytest
 import runs
 import tiny
-from processes import ROOT, Forked, command, python
+from processes import ROOT, Forked, command, isolated, python
 from transformers import TrainingArguments
 
 from xla_mlm.cli import parsing, trainer_flags
@@ -79,6 +81,30 @@ def test_a_flag_without_effect_says_so(flag, capsys):
     assert f"Note: {flag.split()[0]}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "flags", ["--eval_steps 5", "--optim_args a=1", "--adam_beta1 0.5 --adafactor", "--hub_model_id a/b"]
+)
+def test_a_flag_that_needs_another_says_so(flags, capsys):
+    job(*flags.split())
+    assert f"Note: {flags.split()[0]} has no effect" in capsys.readouterr().err
+
+
+def train_on_a_terminal(argv):
+    from xla_mlm.cli.train import train
+
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    os.dup2(terminal, 2)
+    train(argv)
+    return os.read(screen, 1 << 16).decode()
+
+
+def test_a_terminal_gets_one_bar_instead_of_lines(tiny_bert, protein_file, tmp_path):
+    shown = isolated(train_on_a_terminal, runs.flags(tiny_bert, protein_file, tmp_path, max_steps=3))
+    assert re.search(r"Training 100%.* step 3/3, loss [\d.]+, [\d,]+ tokens/s, .* left", shown)
+    assert "Step 1/3" not in shown
+
+
 def test_no_cuda_is_the_cpu():
     assert parsing.accelerator_asked(["--no_cuda"]) == ("cpu", False)
 
@@ -119,6 +145,8 @@ def test_tokens_stay_out_of_the_recorded_command():
         ({"load_best_model_at_end": True}, ["--eval_strategy"]),
         ({"output_dir": "/dev/null/out"}, ["--output_dir"]),
         ({"report_to": "nowhere"}, ["nowhere"]),
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, ["min_lr"]),
+        ({"push_to_hub": True, "do_train": None, "do_eval": True}, ["--do_train"]),
     ],
 )
 def test_a_mistake_gets_one_message(tiny_bert, protein_file, tmp_path, options, words):

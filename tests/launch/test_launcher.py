@@ -117,10 +117,10 @@ def test_a_host_that_is_busy_ends_when_another_dies(tmp_path):
 import os, time
 from xla_mlm.runtime.accelerators import RuntimeSettings
 from xla_mlm.runtime.start import start
-from xla_mlm.runtime.watch import watching_other_hosts
+from xla_mlm.runtime.watch import watching_other_replicas
 
 def _mp_fn(index):
-    with watching_other_hosts(start(RuntimeSettings("cpu"))):
+    with watching_other_replicas(start(RuntimeSettings("cpu"))):
         time.sleep(1 if index else 10**6)
         os.kill(os.getpid(), 9)
 """)

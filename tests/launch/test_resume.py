@@ -99,6 +99,31 @@ def test_a_run_stopped_at_an_epochs_end_keeps_its_evaluations_and_generators(qui
         assert runs.results(tmp_path / "broken")[name] == pytest.approx(runs.results(tmp_path / "unbroken")[name])
 
 
+def terminate_in_the_third_evaluation(argv):
+    from xla_mlm.training.trainer import MlmTrainer
+
+    stock = MlmTrainer.evaluation_loop
+
+    def evaluation_loop(self, *arguments, **keywords):
+        if self.state.global_step == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return stock(self, *arguments, **keywords)
+
+    MlmTrainer.evaluation_loop = evaluation_loop
+    train_main(argv)
+
+
+def test_a_signal_cuts_an_evaluation_short_and_the_resumed_run_does_it(quick, tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 2}
+    finish(quick(tmp_path / "unbroken", **options))
+    flags = quick(tmp_path / "broken", **options)
+    stop = Forked(terminate_in_the_third_evaluation, [*flags, "--overwrite_output_dir"]).wait()
+    assert stop.status == 75 and "Stopped at step 4" in stop.err and "Step 4: held-out" not in stop.err
+    assert "leave --overwrite_output_dir out" in stop.err
+    finish(flags)
+    runs.assert_same_run(tmp_path / "broken", tmp_path / "unbroken", tolerance=0)
+
+
 def test_a_run_moves_from_two_processes_to_one_and_to_spmd(argv, reference, tmp_path):
     stop_at(2, argv(tmp_path), replicas=2)
     stop_at(5, argv(tmp_path))

@@ -152,7 +152,12 @@ def test_two_replicas_as_threads_start_tied_and_identical(argv, tmp_path):
     """As on a TPU v2 or v3: `torch_xla.launch` gives the CPU runtime's devices a thread each, in one worker."""
     script = tmp_path / "threads.py"
     script.write_text("""
-import sys, torch, torch_xla
+import os, signal, sys, torch, torch_xla, transformers
+
+class Preempt(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 3:
+            os.killpg(0, signal.SIGTERM)
 
 def _mp_fn(index):
     from xla_mlm.cli.train import train
@@ -163,6 +168,7 @@ def _mp_fn(index):
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
         start = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
         torch.save(start, f"{sys.argv[0]}.{setup.runtime.topology.replica}")
+        trainer.add_callback(Preempt)
         return trainer
 
     run.make_trainer = spy
@@ -171,16 +177,18 @@ def _mp_fn(index):
     # The head is missing from these weights, so each replica draws it.
     model = tiny.model("bert", num_hidden_layers=1).bert
     model.save_pretrained(tiny.write_tokenizer(tmp_path / "headless"))
-    options = {"model_name_or_path": tmp_path / "headless", "max_steps": 4}
+    options = {"model_name_or_path": tmp_path / "headless", "max_steps": 6}
     launch = f"""
 from pathlib import Path
 from xla_mlm.runtime.supervisor import supervise
 env = dict(CPU_NUM_DEVICES="2", MASTER_ADDR="127.0.0.1", XLA_MLM_MEETING="file://{tmp_path}/meeting")
 ending = supervise(["torch_xla", *{[str(script), *argv(tmp_path / "threads", **options)]}], [env], Path("{tmp_path}"))
-assert ending.status == 0, ending.message
+assert ending.status == 75, ending.message
 """
     assert "1 host x 2 cores" in python("-c", launch).ok().err
     first, second = (torch.load(f"{script}.{replica}") for replica in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
+    # SIGTERM has stopped them, with a checkpoint, although neither is the main thread.
+    assert "Resuming" in command("train", *argv(tmp_path / "threads", accelerator="cpu", **options)).ok().err
     command("train", *argv(tmp_path / "one", accelerator="cpu", **options)).ok()
     runs.assert_same_run(tmp_path / "threads", tmp_path / "one")

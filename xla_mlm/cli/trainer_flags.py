@@ -101,10 +101,31 @@ def trainer_keywords(flags: dict[str, Any]) -> dict[str, Any]:
     wants_best = keywords.get("load_best_model_at_end") or keywords.get("save_strategy") == "best"
     if wants_best and keywords.get("eval_strategy", "no") == "no":
         raise UserError("Choosing the best model takes evaluations along the way. Add --eval_strategy steps or epoch.")
-    if "eval_steps" in keywords and keywords.get("eval_strategy") != "steps":
-        console.say("Note: --eval_steps has no effect without --eval_strategy steps.")
-    if "num_train_epochs" in keywords and keywords.get("max_steps", -1) > 0:
-        console.say("Note: --max_steps takes the place of --num_train_epochs.")
     if "tensorboard_folder" in flags:
-        keywords.setdefault("report_to", ["tensorboard"])
-    return keywords | {"logging_nan_inf_filter": False}
+        keywords["report_to"] = sorted({*keywords.get("report_to", ()), "tensorboard"} - {"none"})
+    if keywords.get("push_to_hub"):
+        if not keywords.get("do_train"):
+            raise UserError("--push_to_hub sends a trained model. Add --do_train, or leave it out.")
+        if "://" in keywords.get("output_dir", ""):
+            keywords.setdefault("hub_model_id", keywords["output_dir"].rstrip("/").rpartition("/")[2])
+    _note_idle_flags(keywords, optimizer)
+    # The Trainer would hide the bar whenever its own messages are turned down, as they are here.
+    return {"disable_tqdm": False} | keywords | {"logging_nan_inf_filter": False}
+
+
+def _note_idle_flags(keywords: dict[str, Any], optimizer: str) -> None:
+    """Those that only another flag gives an effect."""
+    needs = {
+        "num_train_epochs": (keywords.get("max_steps", -1) < 0, "beside --max_steps"),
+        "eval_steps": (keywords.get("eval_strategy") == "steps", "without --eval_strategy steps"),
+        "save_steps": (keywords.get("save_strategy", "steps") == "steps", "without --save_strategy steps"),
+        "logging_steps": (keywords.get("logging_strategy", "steps") == "steps", "without --logging_strategy steps"),
+        "optim_args": (optimizer in ("sgd", "adagrad", "rmsprop"), f"with {optimizer}"),
+    }
+    for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+        needs[name] = (optimizer.startswith("adamw"), f"with {optimizer}")
+    for name in ("hub_model_id", "hub_token", "hub_private_repo", "hub_revision"):
+        needs[name] = (keywords.get("push_to_hub", False), "without --push_to_hub")
+    for name, (acts, when) in needs.items():
+        if name in keywords and not acts:
+            console.say(f"Note: --{name} has no effect {when}.")

@@ -30,7 +30,7 @@ class Script:
         # `torch_xla.launch` calls the script on threads, which cannot set signal handlers. Unpickling is the one
         # thing that it lets a caller do on a worker's main thread.
         self.__dict__.update(state)
-        signals.install()
+        signals.serve_threads()
 
     def __call__(self, index: int) -> None:
         try:

@@ -17,8 +17,15 @@ def stop_requested() -> bool:
     return _requested.is_set()
 
 
-def install() -> None:
-    """From the main thread, for replicas that are other threads."""
+def serve_threads() -> None:
+    """Call this on the main thread, which alone can set handlers, if replicas are other threads.
+
+    They ask for the handlers by a spare signal, once libtpu has started and set its own.
+    """
+    signal.signal(signal.SIGUSR1, _install)
+
+
+def _install(*_: object) -> None:
     for number in STOPPING:
         signal.signal(number, _handle)
 
@@ -29,7 +36,9 @@ def deferred() -> Iterator[None]:
     earlier = [signal.getsignal(number) for number in STOPPING]
     if on_main_thread:
         _requested.clear()
-        install()
+        _install()
+    elif signal.getsignal(signal.SIGUSR1) is _install:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
     _listeners.add(threading.get_ident())
     try:
         yield

@@ -47,6 +47,10 @@ class SpmdRuntime(XlaRuntime):
     def sum_across_replicas(self, tensors: list[Tensor]) -> None:
         """Every tensor is global already."""
 
+    def seed(self, seed: int) -> None:
+        # The seed is one value of the whole program. Hosts that differed would drop a shared weight differently.
+        super().seed(self.group.broadcast(seed))
+
     def read_total(self, tensor: Tensor) -> np.ndarray:
         return tensor.cpu().double().numpy()
 

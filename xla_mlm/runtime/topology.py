@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from xla_mlm.batches.loader import Share
+from xla_mlm.console import count
 from xla_mlm.errors import UserError
 
 DEFAULT_ROWS = 8
@@ -53,10 +54,6 @@ class Topology:
     def arithmetic(self, rows: int, accumulation: int, block_size: int) -> str:
         total = self.share(rows, accumulation).step_rows
         return (
-            f"{_count(self.hosts, 'host')} x {_count(self.devices // self.hosts, 'core')} x {_count(rows, 'row')} x "
-            f"{accumulation} accumulation = global batch of {_count(total, 'row')} ({total * block_size:,} tokens)"
+            f"{count(self.hosts, 'host')} x {count(self.devices // self.hosts, 'core')} x {count(rows, 'row')} x "
+            f"{accumulation} accumulation = global batch of {count(total, 'row')} ({total * block_size:,} tokens)"
         )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,4 +1,4 @@
-"""Ends this replica soon after one on another host ends, whatever it is busy with."""
+"""Ends this replica soon after another ends, whatever it is busy with."""
 
 import contextlib
 import threading
@@ -16,9 +16,12 @@ _GRACE_SECONDS = 5.0  # For the replica's own thread to report the same loss, or
 
 
 @contextlib.contextmanager
-def watching_other_hosts(runtime: Runtime) -> Iterator[None]:
-    """On one host the launcher does this. A replica that waits on its device would not notice by itself."""
-    if runtime.topology.hosts == 1:
+def watching_other_replicas(runtime: Runtime) -> Iterator[None]:
+    """A replica that waits on its device would not notice by itself.
+
+    The launcher ends the processes that it started, but not those of other hosts, nor `torch_xla.launch`'s workers.
+    """
+    if runtime.topology.replicas == 1 or (runtime.topology.hosts == 1 and runtime.settings.accelerator != "tpu"):
         yield
         return
     group, done = runtime.group.another("watch"), threading.Event()

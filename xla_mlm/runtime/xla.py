@@ -23,7 +23,8 @@ class XlaRuntime(Runtime):
         torch_xla.sync()
 
     def wait(self) -> None:
-        xm.wait_device_ops()
+        # Waiting holds new work back. Two replicas that are threads would hold back each other's all-reduce.
+        xm.wait_device_ops([] if self.settings.spmd else xm.xla_real_devices([str(self.device)]))
 
     def sum_across_replicas(self, tensors: list[Tensor]) -> None:
         if self.topology.replicas > 1:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from accelerate.utils import DistributedType
 from torch import Tensor, nn
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments, get_scheduler
 
 from xla_mlm.errors import UserError
 from xla_mlm.runtime.topology import Topology
@@ -51,8 +51,12 @@ class Arguments(TrainingArguments):
 def make_arguments(topology: Topology, **keywords: Any) -> Arguments:
     try:
         arguments = Arguments(**keywords)
+        # The Trainer builds these only as it starts, when an old run may already have been discarded.
+        optimizer, options = Trainer.get_optimizer_cls_and_kwargs(arguments)
+        trial = optimizer([nn.Parameter(torch.zeros(1))], **options)
+        get_scheduler(arguments.lr_scheduler_type, trial, 1, 100, arguments.lr_scheduler_kwargs)
     except (ValueError, TypeError) as error:
-        raise UserError(f"The training flags do not go together: {error}") from error
+        raise UserError(f"The optimizer, schedule or interval flags do not work: {error}. Correct them.") from error
     arguments.topology = topology
     if not topology.is_main:
         arguments.report_to = []

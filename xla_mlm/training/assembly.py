@@ -95,10 +95,11 @@ def make_trainer(setup: Setup, model: PreTrainedModel, progress: Progress, saver
     use_cache = getattr(model.config, "use_cache", None)
     try:
         trainer = MlmTrainer(step, arguments, setup.train, setup.held_out, progress, saver)
-    except (RuntimeError, ValueError) as error:
-        if not arguments.report_to:
+    except Exception as error:  # Trackers and the Hub's client each raise their own.
+        if not (arguments.report_to or arguments.push_to_hub):
             raise
-        raise UserError(f"--report_to {' '.join(arguments.report_to)} does not work: {error}") from error
+        flags = " and ".join(f"--{name}" for name in ("report_to", "push_to_hub") if getattr(arguments, name))
+        raise UserError(f"{flags} cannot be set up: {error}. Check the name, the package and the login.") from error
     if use_cache is not None:
         # The Trainer turns it off, and the saved model would then generate slowly.
         model.config.use_cache = use_cache
@@ -107,7 +108,7 @@ def make_trainer(setup: Setup, model: PreTrainedModel, progress: Progress, saver
 
 def _announce(runtime: Runtime, automatic: bool) -> None:
     name, devices = runtime.settings.accelerator, runtime.topology.devices
-    mode = f", SPMD over {devices} device{'s' * (devices > 1)}" if runtime.settings.spmd else ""
+    mode = f", SPMD over {console.count(devices, 'device')}" if runtime.settings.spmd else ""
     reason = " (this machine has no TPU or GPU)" if automatic and name in ("xla_cpu", "cpu") else ""
     console.say(f"Accelerator: {name}, {DESCRIPTIONS[name]}{mode}{reason}.")
     if devices == 1 and (present := devices_present(name)) > 1:

@@ -56,7 +56,7 @@ class Folder:
         return self.local / name
 
     def publish(self, names: list[str]) -> None:
-        """Make these files and folders of `local` last, in this order."""
+        """Make those of these files and folders that `local` has last, in this order."""
 
     def publish_checkpoint(self, step: int, once_safe: Callable[[], None]) -> None:
         once_safe()

@@ -12,6 +12,7 @@ from xla_mlm import console
 from xla_mlm.training.files import write_whole, writing
 
 METRICS_FILE = "metrics.jsonl"
+TENSORBOARD_FOLDER = "runs"
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
 
 

@@ -20,6 +20,7 @@ class Progress:
     recompilations: int = 0
     before: Evaluation | None = None
     latest: Evaluation | None = None
+    evaluating: bool = False  # True in a checkpoint whose evaluation a signal cut short.
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Progress":

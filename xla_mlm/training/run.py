@@ -1,6 +1,7 @@
 """One run from start to end, as every replica goes through it."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,18 @@ from huggingface_hub import HfApi
 from transformers import TrainerState
 
 from xla_mlm import console
-from xla_mlm.errors import UserError
+from xla_mlm.errors import PeerLost, Stopped, UserError
 from xla_mlm.model.weights import build_model
 from xla_mlm.runtime import signals
 from xla_mlm.runtime.start import start
-from xla_mlm.runtime.watch import watching_other_hosts
+from xla_mlm.runtime.watch import watching_other_replicas
 from xla_mlm.training import hosts, reports, results, resume
 from xla_mlm.training.assembly import Setup, make_trainer, set_up
 from xla_mlm.training.files import scratch_folder, write_json
 from xla_mlm.training.folder import Folder
 from xla_mlm.training.identity import Identity, differences, identify
 from xla_mlm.training.job import Job
-from xla_mlm.training.logs import METRICS_FILE, Logs
+from xla_mlm.training.logs import METRICS_FILE, TENSORBOARD_FOLDER, Logs
 from xla_mlm.training.manifest import RUN_FILE, checkpoint_name
 from xla_mlm.training.profiling import PROFILE_FOLDER, Profiler
 from xla_mlm.training.progress import Progress
@@ -36,7 +37,8 @@ def run(job: Job) -> dict[str, Any]:
     runtime = start(job.runtime)
     console.set_main(runtime.topology.is_main)
     try:
-        with watching_other_hosts(runtime), contextlib.ExitStack() as stack:
+        # The watch ends first: the main replica may take long to close its files after the others have gone.
+        with contextlib.ExitStack() as stack, watching_other_replicas(runtime):
             setup = set_up(job, runtime)
             folder = open_folder(job.output.folder, setup.cache_root) if runtime.topology.is_main else None
             if folder is not None:
@@ -129,6 +131,8 @@ def _train(setup: Setup, folder: Folder | None, stack: contextlib.ExitStack) -> 
         if job.output.profile_steps:
             trainer.add_callback(Profiler(runtime, folder.local, job.output.profile_steps))
 
+    if job.output.overwrite:
+        stack.enter_context(_warning_off_overwrite())
     stack.enter_context(signals.deferred())
     if path is not None and first_step == setup.steps:
         trainer.state = TrainerState.load_from_json(path / STATE_FILE)
@@ -138,6 +142,16 @@ def _train(setup: Setup, folder: Folder | None, stack: contextlib.ExitStack) -> 
         trainer.evaluate()
     weights = saver.read_weights(model, setup.steps)
     return group.on_main(lambda: _finish(setup, trainer, saver, weights, record))
+
+
+@contextlib.contextmanager
+def _warning_off_overwrite() -> Iterator[None]:
+    """Messages advise running the same command again, which would delete what this run has saved."""
+    try:
+        yield
+    except (Stopped, UserError, PeerLost) as error:
+        error.args = (f"{error} To keep this run's checkpoints, leave --overwrite_output_dir out next time.",)
+        raise
 
 
 def _save_policy(setup: Setup) -> SavePolicy:
@@ -181,8 +195,7 @@ def _finish(setup: Setup, trainer: MlmTrainer, saver: Saver, weights: Any, recor
         "after": after and asdict(after),
     }
     record["files"] += reports.write_report_and_card(folder, record, trainer.state.log_history)
-    trackers = [name for name in ("runs", PROFILE_FOLDER) if (folder.local / name).exists()]
-    folder.publish([*record["files"], *trackers])
+    folder.publish([*record["files"], TENSORBOARD_FOLDER, PROFILE_FOLDER])
     if setup.arguments.push_to_hub:
         _push(setup, trainer, folder, record["files"])
     write_json(folder.local / RUN_FILE, record)

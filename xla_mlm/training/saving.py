@@ -16,7 +16,7 @@ from xla_mlm.model.weights import host_state
 from xla_mlm.runtime.base import Runtime
 from xla_mlm.training.files import flush, scratch_folder, write_json
 from xla_mlm.training.folder import Folder
-from xla_mlm.training.logs import METRICS_FILE
+from xla_mlm.training.logs import METRICS_FILE, TENSORBOARD_FOLDER
 from xla_mlm.training.manifest import MANIFEST_FILE, Manifest, checkpoint_name, describe_file
 from xla_mlm.training.progress import Progress
 
@@ -81,7 +81,7 @@ class Saver:
                 shutil.rmtree(target, ignore_errors=True)
                 partial.rename(target)
                 flush(target.parent)
-            self.folder.publish([METRICS_FILE])
+            self.folder.publish([METRICS_FILE, TENSORBOARD_FOLDER])
             self.folder.publish_checkpoint(step, lambda: self._prune(step))
 
         self._runtime.group.barrier()

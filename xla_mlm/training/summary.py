@@ -4,6 +4,7 @@ import numpy as np
 
 from xla_mlm.batches.padding import padding_of_histogram
 from xla_mlm.batches.plan import RowPlan
+from xla_mlm.console import count
 
 _LAYOUTS = {"line_by_line": "one document a row", "packed": "packed", "joined": "documents joined"}
 _WORTH_A_TIP = 1.25  # A speed-up.
@@ -15,8 +16,9 @@ def describe(title: str, plan: RowPlan) -> str:
     totals, layout = plan.totals, plan.layout
     lost = "left out of each epoch by cropping" if layout.long_documents == "crop" else "lost to truncation"
     return (
-        f"{title}: {totals.documents:,} documents, {totals.tokens:,} tokens, in {totals.rows:,} rows of "
-        f"{layout.block_size} ({_LAYOUTS[layout.kind]}); {plan.padding_fraction:.1%} padding; "
+        f"{title}: {count(totals.documents, 'document')}, {count(totals.tokens, 'token')}, in "
+        f"{count(totals.rows, 'row')} of {layout.block_size} ({_LAYOUTS[layout.kind]}); "
+        f"{plan.padding_fraction:.1%} padding; "
         f"{totals.cut_tokens:,} tokens {lost} ({totals.cut_tokens / totals.tokens:.1%})."
     )
 

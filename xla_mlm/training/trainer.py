@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -86,11 +86,10 @@ class MlmTrainer(Trainer):
             self.saver is not None and self.saver.is_due(),
         ]
         targets, self._step_tokens, stop, save = self.runtime.group.sum(torch.tensor(mine)).tolist()
-        if stop or save:
-            self._save()
         if stop:
-            assert self.saver is not None
-            raise Stopped(self.saver.stop_message(self.state.global_step))
+            self._stop()
+        if save:
+            self._save()
         self.progress.loss_steps += targets > 0
         self.compiles.count()
         return batches, targets
@@ -108,13 +107,9 @@ class MlmTrainer(Trainer):
         # Replicas that are threads share one count of compiles.
         self.compiles.count()
         self.runtime.group.barrier()
-        self.progress.latest = result = evaluate(
-            dataloader,
-            self.step.predictor,
-            self.runtime,
-            self.state.global_step,
-            lambda batch: self.compiles.after("evaluation batch", 1, batch),
-        )
+        self.progress.evaluating = True
+        result = evaluate(dataloader, self.step.predictor, self.runtime, self.state.global_step, self._after_evaluating)
+        self.progress.latest, self.progress.evaluating = result, False
         metrics = {"loss": result.loss, "accuracy": result.accuracy, "perplexity": result.perplexity}
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput((), None, metrics, dataloader.maker.plan.totals.documents)
@@ -142,10 +137,23 @@ class MlmTrainer(Trainer):
         # A resumed state holds the intervals of the run that saved it.
         self.state.compute_steps(self.args, self.state.max_steps)
         self.step.prepare(self.optimizer)
-        if self._held_out is not None and self.state.global_step == 0:
+        if self._held_out is not None and (self.state.global_step == 0 or self.progress.evaluating):
             self.evaluate()
+        if self.state.global_step == 0:
             self.progress.before = self.progress.latest
         self._stopwatch.start()
+
+    def _after_evaluating(self, batch: Batch) -> None:
+        self.compiles.after("evaluation batch", 1, batch)
+        # A checkpoint that may be the best, or whose learning rate follows the result, has to wait for it.
+        can_stop = self.saver is not None and self.args.metric_for_best_model is None
+        if can_stop and self.runtime.group.sum(torch.tensor([int(signals.stop_requested())])):
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        assert self.saver is not None
+        self._save()
+        raise Stopped(self.saver.stop_message(self.state.global_step))
 
     def _read_loss(self) -> None:
         loss = self.step.take_loss()

@@ -1,6 +1,7 @@
 """torch_xla with one device to a replica: a TPU core, or the CPU runtime's device."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch_xla.debug import profiler
 from torch_xla.utils.checkpoint import checkpoint
 
 from xla_mlm.runtime.base import Runtime
-from xla_mlm.runtime.chips import chip_of_kind
+from xla_mlm.runtime.chips import CHIPS, chip_of_kind
 
 
 class XlaRuntime(Runtime):
@@ -44,9 +45,11 @@ class XlaRuntime(Runtime):
         return [name for name in metrics.counter_names() if name.startswith("aten::")]
 
     def peak_flops(self) -> float | None:
-        # Under SPMD the default device is virtual, and has no kind.
-        device = torch_xla._XLAC._xla_get_runtime_devices()[0] if self.settings.spmd else None
-        chip = chip_of_kind(xm.xla_device_kind(device))
+        if self.settings.spmd:
+            # torch_xla gives no kind for the virtual device, and takes no real device's name in its place.
+            chip = CHIPS.get(os.environ.get("TPU_ACCELERATOR_TYPE", "").partition("-")[0].replace("litepod", "e"))
+        else:
+            chip = chip_of_kind(xm.xla_device_kind())
         return chip.peak_flops * self.topology.devices if chip else None
 
     @contextlib.contextmanager

@@ -84,7 +84,7 @@ def _scaled(values: Tensor, scale: float | None) -> Tensor:
 
 def to_heads(project: Callable[[Tensor], Tensor], hidden: Tensor, heads: int) -> Tensor:
     """[rows, tokens, heads, size]."""
-    if not (hidden.is_xla and type(project) is nn.Linear):
+    if hidden.device.type != "xla" or type(project) is not nn.Linear:
         return project(hidden).unflatten(-1, (heads, -1))
     # `linear` flattens rows and tokens, and a TPU then copies each head's activations twice to lay them out anew.
     split = torch.einsum("bte,hde->bthd", hidden, project.weight.unflatten(0, (heads, -1)))
@@ -92,7 +92,7 @@ def to_heads(project: Callable[[Tensor], Tensor], hidden: Tensor, heads: int) ->
 
 
 def from_heads(project: Callable[[Tensor], Tensor], split: Tensor) -> Tensor:
-    if not (split.is_xla and type(project) is nn.Linear):
+    if split.device.type != "xla" or type(project) is not nn.Linear:
         return project(split.flatten(2))
     hidden = torch.einsum("bthd,ehd->bte", split, project.weight.unflatten(1, split.shape[2:]))
     return hidden if project.bias is None else hidden + project.bias.to(hidden.dtype)

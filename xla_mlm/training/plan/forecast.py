@@ -25,7 +25,7 @@ class Forecast:
 
     @property
     def evaluation_bytes(self) -> int | None:
-        return self.evaluation and _held(self.traced.evaluation, self.evaluation)
+        return None if self.evaluation is None else _held(self.traced.evaluation, self.evaluation)
 
     @property
     def memory_bytes(self) -> int:

@@ -70,12 +70,13 @@ class Tracer:
             step = self._steady_step(trainer)
             evaluation = self._evaluation(trainer, self.job.batch.eval_rows or rows)
         state = [value for values in trainer.optimizer.state.values() for value in values.values()]
+        state = [value for value in state if isinstance(value, Tensor) and value.device.type == "xla"]
         return Traced(
             step,
             evaluation,
             trainer.model.num_parameters(),
             sum(map(runtime.bytes_on_a_device, trainer.model.parameters())),
-            sum(runtime.bytes_on_a_device(value) for value in state if isinstance(value, Tensor) and value.is_xla),
+            sum(map(runtime.bytes_on_a_device, state)),
         )
 
     def trainer(self, rows: int, accumulation: int) -> MlmTrainer:

@@ -99,7 +99,9 @@ def _module(graph: Graph) -> bytes:
     with mlir.make_ir_context():
         module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(graph.hlo))
         entry: Any = ir.SymbolTable(module.operation)["main"]
-        stored: Any = entry.attributes["arg_attrs"] if "arg_attrs" in entry.attributes else [[] for _ in entry.arguments]
+        stored: Any = (
+            entry.attributes["arg_attrs"] if "arg_attrs" in entry.attributes else [[] for _ in entry.arguments]
+        )
         attributes = [{each.name: each.attr for each in argument} for argument in stored]
         for place in graph.donated:
             attributes[place]["jax.buffer_donor"] = ir.BoolAttr.get(True)

@@ -1,7 +1,6 @@
 """torch_xla with one device to a replica: a TPU core, or the CPU runtime's device."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 from torch import Tensor
+from torch_xla._internal import tpu
 from torch_xla.debug import profiler
 from torch_xla.utils.checkpoint import checkpoint
 
@@ -47,7 +47,8 @@ class XlaRuntime(Runtime):
     def peak_flops(self) -> float | None:
         if self.settings.spmd:
             # torch_xla gives no kind for the virtual device, and takes no real device's name in its place.
-            chip = CHIPS.get(os.environ.get("TPU_ACCELERATOR_TYPE", "").partition("-")[0].replace("litepod", "e"))
+            on_tpu = self.settings.accelerator == "tpu"
+            chip = CHIPS.get(tpu.get_tpu_type().replace("v5litepod", "v5e")) if on_tpu else None
         else:
             chip = chip_of_kind(xm.xla_device_kind())
         return chip.peak_flops * self.topology.devices if chip else None

@@ -69,8 +69,8 @@ def race(model: str, corpus: str, block_size: int, seconds: float, scratch: Path
     held_out = [text for text in texts if zlib.crc32(text.encode()) % 16 == 0]
     training = scratch / "train.txt"
     training.write_text("".join(f"{text}\n" for text in texts if zlib.crc32(text.encode()) % 16))
-    for attention, logging_steps in ((None, 2), ("eager", 2)):
-        contender = Contender(model, str(training), "xla_cpu", logging_steps, attention, block_size)
+    for attention in (None, "eager"):
+        contender = Contender(model, str(training), "xla_cpu", 2, attention, block_size)
         folder = Path(tempfile.mkdtemp(dir=scratch))
         arguments = (contender, seconds, folder, time.time())
         process = multiprocessing.get_context("spawn").Process(target=train_for, args=arguments)

@@ -68,17 +68,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join([*ROWS, *ESTIMATES])} (all)")
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--peer_attention", choices=("eager", "sdpa"), help="instead of the faster of the two")
     flags = parser.parse_args()
     rows = flags.rows or [*ROWS, *ESTIMATES]
     print(f"Real tokens a second on {hardware()}: median (least to most) of {flags.turns} turns; 4 rows of 512, fp32.")
     for row in (row for row in rows if row not in ESTIMATES):
         model, corpus, accelerator, our_steps, peer_steps = ROWS[row]
-        path, attentions = corpus_path(corpus), ("sdpa",) if accelerator == "cpu" else ("sdpa", "eager")
-        contenders = [Contender(model, path, accelerator, our_steps)]
-        contenders += [Contender(model, path, accelerator, peer_steps, attention) for attention in attentions]
+        # The stock Trainer's faster attention on each.
+        path, attention = corpus_path(corpus), "sdpa" if accelerator == "cpu" else "eager"
+        contenders = [
+            Contender(model, path, accelerator, our_steps),
+            Contender(model, path, accelerator, peer_steps, flags.peer_attention or attention),
+        ]
         rates = measure(contenders, flags.turns)
-        ours, *peers = medians = [statistics.median(found) for found in rates]
-        print(f"{row}: {model}, {corpus}, {accelerator}: {ours / max(peers):.2f}x the best peer")
+        ours, peer = medians = [statistics.median(found) for found in rates]
+        print(f"{row}: {model}, {corpus}, {accelerator}: {ours / peer:.2f}x the peer")
         for contender, median, found in zip(contenders, medians, rates, strict=True):
             print(f"    {contender.name:<42}{median:>8,.0f} ({min(found):,.0f} to {max(found):,.0f})", flush=True)
     if estimates := [row for row in rows if row in ESTIMATES]:

@@ -50,6 +50,14 @@ def test_a_model_too_large_for_one_device_fits_when_it_is_split():
     assert split["hbm_gib"] < split["hbm_limit_gib"]
 
 
+def test_weights_that_alone_are_too_large_need_no_compile(tmp_path):
+    outcome = plan("v2-8", WIDE + ",vocab_size=8388608", "--block_size", 16, "--cache_dir", tmp_path, "--json")
+    figures = json.loads(outcome.out)
+    assert (outcome.status, figures["fits"], figures["estimated_cycles"]) == (1, False, None)
+    assert figures["hbm_gib"] >= figures["weights_gib"] + figures["optimizer_gib"] > 12
+    assert not (tmp_path / "compiles").exists()
+
+
 def test_the_search_ends_with_flags_that_keep_the_global_batch():
     # 67 is prime, so two sizes are on offer; and the logits of a row take 1.25 GiB.
     more = ["--find_max_batch_size", "--global_batch_size", 8 * 67, "--per_device_train_batch_size", 67, "--json"]

@@ -68,7 +68,13 @@ def forecast_step(tracer: Tracer, compiler: Compiler, rows: int, accumulation: i
     tpu, began = compiler.tpu, time.monotonic()
     console.say(f"Compiling the step at batch {rows} for a {tpu.name}; a large model takes minutes.")
     traced = tracer.trace(rows, accumulation)
-    found = Forecast(tpu, rows, accumulation, traced, compiler.compile(traced.step))
+    if traced.weight_bytes + traced.state_bytes > tpu.chip.usable_bytes:
+        # The compiler would spend many minutes recomputing activations before it gave up.
+        console.say("No compile is needed: the weights and the optimizer's state alone are too large.")
+        compiled = [Compiled(graph.argument_bytes) for graph in traced.step]
+    else:
+        compiled = compiler.compile(traced.step)
+    found = Forecast(tpu, rows, accumulation, traced, compiled)
     console.say(
         f"Batch {rows} {'fits' if found.fits else 'does not fit'}: {found.memory_bytes / GIB:.2f} of "
         f"{tpu.chip.usable_gib:.2f} GiB ({time.monotonic() - began:.0f} s)."

@@ -55,7 +55,7 @@ class Report:
             "Memory a device": f"{at_least}{figures['hbm_gib']:.2f} of {figures['hbm_limit_gib']:.2f} GiB",
             "  weights": f"{figures['weights_gib']:.2f} GiB",
             "  optimizer state": f"{figures['optimizer_gib']:.2f} GiB",
-            "  temporaries": f"{figures['temporaries_gib']:.2f} GiB, gradients included",
+            "  temporaries": f"{at_least}{figures['temporaries_gib']:.2f} GiB, gradients included",
         }
         if found.evaluation:
             lines["Memory to evaluate"] = f"{figures['evaluation_hbm_gib']:.2f} GiB"

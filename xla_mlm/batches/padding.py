@@ -4,7 +4,7 @@ import numpy as np
 
 from xla_mlm.batches.packing import pack
 
-CHUNK = 1 << 22
+CHUNK = 1 << 20
 
 
 def length_histogram(lengths: np.ndarray, longest: int) -> np.ndarray:

@@ -35,9 +35,16 @@ def planned(name, argv, scratch):
 
 
 def digest(text):
-    """Of what the entry computation returns: operations, shapes, shardings and parameter numbers, but no names."""
+    """Of what the module returns: operations, shapes, shardings and parameter numbers, but no names."""
     digests = {}
-    for line in text[text.index("\nENTRY") :].strip().splitlines()[1:-1]:
+    # Each computation comes before its callers, and the entry is the last.
+    for name, body in re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL):
+        digests[name] = digest_of_computation(body, dict(digests))
+    return digests[name]
+
+
+def digest_of_computation(body, digests):
+    for line in body.splitlines():
         name, line = re.fullmatch(r"\s*(?:ROOT )?(%\S+) = (.*)", line).groups()
         # One of the two printers gives the shapes of operands.
         line = re.sub(r"( [a-z-]+)\((.*%[\w.-]+)\)(?=,|$)", lambda call: f"{call[1]}{NAME.findall(call[2])}", line)

@@ -20,7 +20,15 @@ def is_supported(config: PretrainedConfig) -> bool:
         and not getattr(config, "is_decoder", False)
         and "AutoModelForMaskedLM" not in getattr(config, "auto_map", {})
         and getattr(config, "position_embedding_type", "absolute") in ("absolute", "rotary", "sans_pos")
+        # These rotations read the longest position from the device.
+        and not {"dynamic", "longrope"} & _rotary_types(config)
     )
+
+
+def _rotary_types(config: PretrainedConfig) -> set[str | None]:
+    """ModernBERT has one for each type of layer."""
+    rotary = getattr(config, "rope_parameters", None) or {}
+    return {each.get("rope_type") for each in (rotary, *rotary.values()) if isinstance(each, dict)}
 
 
 def encoder_of(model: PreTrainedModel) -> Encoder:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from xla_mlm.runtime.accelerators import RuntimeSettings
 from xla_mlm.runtime.group import Group
 from xla_mlm.runtime.topology import Topology
 
+# Tensors and hashable settings in, several tensors out. It reads no value, and depends on nothing else that changes.
+Pure = Callable[[Sequence[Tensor], Any], list[Tensor]]
 _process_lock = threading.Lock()
 
 
@@ -43,6 +45,10 @@ class Runtime:
 
     def pin_rows(self, activation: Tensor) -> Tensor:
         return activation
+
+    def stage(self, function: Pure) -> Pure:
+        """The same function, spared whatever work on the host it would repeat at each call."""
+        return function
 
     def end_graph(self) -> None:
         """Start the work traced so far, without waiting for it."""

@@ -98,6 +98,14 @@ class TracingRuntime(XlaRuntime):
 
 
 class TracingSpmdRuntime(TracingRuntime, SpmdRuntime):
+    def _settle(self) -> None:
+        super()._settle()
+        # Real data carries its sharding into a graph. A placeholder's gets there only if it is asked for once the
+        # tensor has a node, which printing gives it.
+        for tensor in self._held:
+            _XLAC._get_xla_tensors_text([tensor])
+            _XLAC._get_xla_sharding_spec(tensor)
+
     def _pin(self, tensor: Tensor, split: bool) -> Tensor:
         if self.settings.shard is None or not tensor.dim() or _XLAC._check_tensor_need_materialization([tensor])[0]:
             return super()._pin(tensor, split)

@@ -13,12 +13,16 @@ from torch_xla._internal import tpu
 from torch_xla.debug import profiler
 from torch_xla.utils.checkpoint import checkpoint
 
-from xla_mlm.runtime.base import Runtime
+from xla_mlm.runtime.base import Pure, Runtime
 from xla_mlm.runtime.chips import CHIPS, chip_of_kind
+from xla_mlm.runtime.staging import Staged
 
 
 class XlaRuntime(Runtime):
     compiles = True
+
+    def stage(self, function: Pure) -> Pure:
+        return Staged(function)
 
     def end_graph(self) -> None:
         torch_xla.sync()

@@ -5,7 +5,7 @@ The stock one creates its state in the first step and passes the learning rate a
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class CompiledAdamW(torch.optim.Optimizer):
         self, params: Iterable[Any], runtime: Runtime, lr: float, betas: tuple[float, float], eps: float
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
-        self._runtime = runtime
+        self._runtime, self._update = runtime, runtime.stage(_updated)
 
     def create_state(self) -> None:
         """Outside any graph. A resumed run has its state already."""
@@ -42,15 +42,26 @@ class CompiledAdamW(torch.optim.Optimizer):
                 continue
             (beta1, beta2), lr = group["betas"], group["lr"]
             step = int(self.state[group["params"][0]]["step"]) + 1
-            # The bias corrections go into these, because each operation on a weight costs the host time to trace.
             root = math.sqrt(1 - beta2**step)
-            values = [1 - lr * group["weight_decay"], -lr * root / (1 - beta1**step), group["eps"] * root]
-            decay, step_size, eps = self._runtime.put(torch.tensor(values)).unbind()
+            numbers = [1 - lr * group["weight_decay"], -lr * root / (1 - beta1**step), group["eps"] * root]
+            changing, gradients = [], []
             for weight in group["params"]:
-                state, gradient = self.state[weight], weight.grad
+                state = self.state[weight]
                 state["step"] += 1
-                mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
-                square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-                if group["weight_decay"]:
-                    weight.mul_(decay)
-                weight.addcdiv_(mean * step_size, square.sqrt() + eps)
+                changing += [weight, state["exp_avg"], state["exp_avg_sq"]]
+                gradients.append(weight.grad)
+            tensors = [self._runtime.put(torch.tensor(numbers)), *changing, *gradients]
+            for old, new in zip(changing, self._update(tensors, (beta1, beta2, len(gradients))), strict=True):
+                old.copy_(new)
+
+
+def _updated(tensors: Sequence[torch.Tensor], settings: tuple[float, float, int]) -> list[torch.Tensor]:
+    """Each weight and its two moments. The bias corrections are folded into the step size and epsilon."""
+    (beta1, beta2, count), (decay, step_size, eps) = settings, tensors[0].unbind()
+    results = []
+    for number, gradient in enumerate(tensors[-count:]):
+        weight, mean, square = tensors[1 + 3 * number : 4 + 3 * number]
+        mean = mean.lerp(gradient, 1 - beta1)
+        square = (square * beta2).addcmul(gradient, gradient, value=1 - beta2)
+        results += [(weight * decay).addcdiv(mean * step_size, square.sqrt() + eps), mean, square]
+    return results

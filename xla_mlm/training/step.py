@@ -4,14 +4,18 @@ Without accumulation a step is one graph. With it there are two, whatever the nu
 the gradients, and the update, which leaves them at zero.
 """
 
-import numpy as np
+import math
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
 from xla_mlm.batches.batch import Batch
-from xla_mlm.model.predictor import Predictor, target_losses
+from xla_mlm.model.encoder import Inputs
+from xla_mlm.model.predictor import Predictor
 from xla_mlm.runtime.base import Runtime
 from xla_mlm.training.adamw import CompiledAdamW, stored_zeros
+from xla_mlm.training.passes import Pass, StagedPass, gradient_of
 
 
 class Step:
@@ -19,7 +23,9 @@ class Step:
         self.predictor, self.runtime = predictor, runtime
         self.weights = [weight for weight in predictor.model.parameters() if weight.requires_grad]
         self._cuts_passes = runtime.compiles and accumulation > 1
-        self._label_smoothing = label_smoothing
+        traced, stages = Pass(predictor, runtime, label_smoothing), runtime.compiles and predictor.encoder is not None
+        self._pass: Callable[[Inputs], Tensor] = StagedPass(traced, runtime) if stages else traced
+        self._clip = runtime.stage(_norm_and_clipped)
         self._sums: list[Tensor] = []  # The gradients, when they last from graph to graph.
         self._loss = runtime.put(torch.zeros(1))
 
@@ -40,25 +46,21 @@ class Step:
             # A stock model's dropout draws from the device's generator, which no checkpoint holds.
             runtime.seed(int(batch["row_keys"][0]) % 2**31)
         inputs = runtime.put_batch({name: values for name, values in batch.items() if name != "groups"})
-        with runtime.autocast():
-            logits = self.predictor.logits(inputs, training=True)
-        share = runtime.put(torch.tensor([1 / max(step_targets, 1)]))
-        loss = target_losses(logits, inputs["labels"], self._label_smoothing).sum() * share
-        loss.backward()
-        self._loss = self._loss + loss.detach()
+        inputs["share"] = runtime.put(torch.tensor([1 / max(step_targets, 1)]))
+        self._loss = self._loss + self._pass(inputs)
         if self._cuts_passes:
             # Whatever is still named when a graph ends becomes one of its outputs.
-            del logits, loss, inputs
+            del inputs
             for weight in self.weights:
-                runtime.pin_state(_gradient(weight))
+                runtime.pin_state(gradient_of(weight))
             runtime.end_graph()
 
     def reduce_and_clip(self, max_norm: float) -> Tensor:
-        gradients = [_gradient(weight) for weight in self.weights]
+        gradients = [gradient_of(weight) for weight in self.weights]
         self.runtime.sum_across_replicas(gradients)
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if np.isfinite(max_norm):
-            torch.nn.utils.clip_grads_with_norm_(self.weights, max_norm, norm)
+        norm, *clipped = self._clip(gradients, max_norm)
+        for weight, gradient in zip(self.weights, clipped, strict=True):
+            weight.grad = gradient
         return norm
 
     def finish(self, optimizer: torch.optim.Optimizer) -> None:
@@ -81,13 +83,16 @@ class Step:
             return
         for weight in self.weights:
             self.runtime.pin_weight(weight)
-            for state in optimizer.state[weight].values():
+        for weight, states in optimizer.state.items():
+            for state in states.values():
                 if isinstance(state, Tensor) and state.device == weight.device:
                     self.runtime.pin_state(state)
 
 
-def _gradient(weight: Tensor) -> Tensor:
-    if weight.grad is None:
-        # A layer that this pass skipped (LayerDrop) must still take part in the sum across replicas.
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad
+def _norm_and_clipped(gradients: Sequence[Tensor], max_norm: float) -> list[Tensor]:
+    """As `clip_grad_norm_`, which takes weights, not gradients."""
+    norm = torch.nn.utils.get_total_norm(gradients)
+    if math.isfinite(max_norm):
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        gradients = [gradient.mul_(factor) for gradient in gradients]
+    return [norm, *gradients]

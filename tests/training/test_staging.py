@@ -45,15 +45,21 @@ def test_a_staged_function_is_traced_once_for_each_shape_and_setting_and_follows
         torch.testing.assert_close(found, expected)
 
 
-def stage_dropout():
-    runtime = xla_runtime()
-    with pytest.raises(AssertionError) as refusal:
-        runtime.stage(lambda tensors, _: [torch.dropout(tensors[0], 0.5, True)] * 2)([runtime.put(torch.ones(4))], ())
-    return str(refusal.value)
+def refusals():
+    runtime, found = xla_runtime(), []
+    outside = runtime.put(torch.rand(4))
+    for impure in (lambda values: torch.dropout(values, 0.5, True), lambda values: values * outside):
+        try:
+            runtime.stage(lambda tensors, function: [function(tensors[0])] * 2)([runtime.put(torch.ones(4))], impure)
+        except AssertionError as refusal:
+            found.append(str(refusal))
+    return found
 
 
-def test_a_function_that_draws_random_numbers_is_refused():
-    assert "same random numbers" in isolated(stage_dropout)
+def test_a_function_that_draws_random_numbers_or_uses_an_outside_tensor_is_refused():
+    drawing, outside = isolated(refusals)
+    assert "same random numbers" in drawing
+    assert "was not given" in outside
 
 
 def gradients_both_ways(family, recompute):

@@ -52,4 +52,6 @@ class Staged:
         for place, placeholder in enumerate(placeholders):
             if (number := context.tensor_parameter_id(placeholder)) >= 0:
                 sources[number] = place
+        strays = [source.shape for source in sources.values() if isinstance(source, Tensor) and source.dim()]
+        assert not strays, f"A staged function would keep today's value of tensors that it was not given: {strays}."
         return _Computation(computation_from_module_proto("staged", hlo), [sources[n] for n in range(len(sources))])

@@ -3,11 +3,13 @@
     XLA_MLM_CORPORA=... python benchmarks/equal_time.py --chart docs/equal-time.svg
 
 The clock starts at the process's start, so it counts imports, tokenising and compiling, and stops only while a
-snapshot is saved. One stock evaluation, with fixed masks, then scores every snapshot of both.
+snapshot is saved. One stock evaluation, with fixed masks, then scores every snapshot of both. Each side is
+shown at the learning rate that ends lower.
 """
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 import time
 import zlib
@@ -21,7 +23,8 @@ WORK = {
     "ESM-2 8M, one protein family": (ESM, "protein/pts_iia_family.a3m", 192),
     "BERT-tiny, WikiText": (BERT_TINY, WIKITEXT, 384),
 }
-SNAPSHOTS = 4
+LEARNING_RATES = (1e-4, 4e-4)
+SNAPSHOTS = 6
 Curve = list[tuple[float, float]]
 
 
@@ -70,14 +73,20 @@ def race(model: str, corpus: str, block_size: int, seconds: float, scratch: Path
     training = scratch / "train.txt"
     training.write_text("".join(f"{text}\n" for text in texts if zlib.crc32(text.encode()) % 16))
     for attention in (None, "eager"):
-        contender = Contender(model, str(training), "xla_cpu", 2, attention, block_size)
-        folder = Path(tempfile.mkdtemp(dir=scratch))
-        arguments = (contender, seconds, folder, time.time())
-        process = multiprocessing.get_context("spawn").Process(target=train_for, args=arguments)
-        process.start()
-        process.join()
-        assert process.exitcode == 0
-        curves[contender.name] = score(model, held_out, block_size, folder)
+        tried = {}
+        for rate in LEARNING_RATES:
+            contender = Contender(model, str(training), "xla_cpu", 2, attention, block_size, learning_rate=rate)
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            arguments = (contender, seconds, folder, time.time())
+            process = multiprocessing.get_context("spawn").Process(target=train_for, args=arguments)
+            process.start()
+            process.join()
+            assert process.exitcode == 0
+            name = f"{contender.name}, learning rate {rate:g}"
+            tried[name] = score(model, held_out, block_size, folder)
+            print(f"  {name}: " + ", ".join(f"{loss:.3f} at {t:.0f}" for t, loss in tried[name]), flush=True)
+        name, curve = min(tried.items(), key=lambda item: item[1][-1][1])
+        curves[name] = curve
     return curves
 
 
@@ -102,15 +111,15 @@ def chart(races: dict[str, dict[str, Curve]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--chart", type=Path)
     flags, races = parser.parse_args(), {}
+    os.environ |= {"PJRT_DEVICE": "CPU", "TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": "1"}
     print(f"Held-out loss by seconds, on {hardware()}.")
     for title, work in WORK.items():
+        print(title)
         with tempfile.TemporaryDirectory() as scratch:
             races[title] = race(*work, flags.seconds, Path(scratch))
-        for name, curve in races[title].items():
-            print(f"{title}: {name}: " + ", ".join(f"{loss:.3f} at {t:.0f}" for t, loss in curve), flush=True)
     if flags.chart:
         flags.chart.write_text(chart(races))
 

@@ -39,7 +39,6 @@ def watch_steps(argv):
     return {
         "each": {name: [b[name] - a[name] for a, b in zip(seen, seen[1:], strict=False)] for name in seen[0]},  # noqa: RUF007
         "fallbacks": [name for name in metrics.counter_names() if name.startswith("aten::")],
-        "largest_graph": max(size for _, size in metrics.metric_data("TensorsGraphSize")[2]),
     }
 
 
@@ -86,13 +85,16 @@ print(pipeline("fill-mask", sys.argv[1], device="cpu")("M K [MASK] A")[0]["token
 
 
 def test_accumulation_changes_neither_the_update_nor_the_size_of_the_graph(tiny_bert, protein_file, tmp_path):
-    watched = {}
+    largest = {}
     for passes in (1, 2, 4):
         options = {"gradient_accumulation_steps": passes, "max_steps": 6, "packing": None, "line_by_line": True, **XLA}
-        watched[passes] = isolated(watch_steps, runs.flags(tiny_bert, protein_file, tmp_path / str(passes), **options))
+        argv, dump = runs.flags(tiny_bert, protein_file, tmp_path / str(passes), **options), tmp_path / f"dump{passes}"
+        isolated(watch_steps, argv, env={"XLA_FLAGS": f"--xla_dump_to={dump}"})
+        # In instructions, because torch_xla's own count takes a staged call for one.
+        largest[passes] = max(path.read_text().count(" = ") for path in dump.glob("*.before_optimizations.txt"))
         assert runs.results(tmp_path / str(passes))["recompilations"] == 0
         runs.assert_same_run(tmp_path / str(passes), tmp_path / "1")
-    assert watched[4]["largest_graph"] == watched[2]["largest_graph"] <= watched[1]["largest_graph"]
+    assert largest[4] == largest[2] <= largest[1]
     assert watched[4]["each"]["CompileTime"] == [2, 0, 0, 0, 0]
 
 

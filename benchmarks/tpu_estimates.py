@@ -37,12 +37,12 @@ ROWS = {
         "BERT-base, WikiText-2, dropout on",
         "--model_type bert --tokenizer_name google/bert_uncased_L-2_H-128_A-2 "
         "--train_file {corpora}/text/wikitext2_raw_test.txt",
-        (16,),
+        (8, 16),
     ),
     "E": Row(
         "ProtBert's shape, S. solfataricus",
         "--model_name_or_path {corpora}/prot_bert_shape --train_file {corpora}/protein/s_solfataricus.fasta",
-        (4, 8, 12, 16),
+        (2, 4, 8, 12),
     ),
 }
 

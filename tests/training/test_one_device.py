@@ -85,11 +85,11 @@ print(pipeline("fill-mask", sys.argv[1], device="cpu")("M K [MASK] A")[0]["token
 
 
 def test_accumulation_changes_neither_the_update_nor_the_size_of_the_graph(tiny_bert, protein_file, tmp_path):
-    largest = {}
+    watched, largest = {}, {}
     for passes in (1, 2, 4):
         options = {"gradient_accumulation_steps": passes, "max_steps": 6, "packing": None, "line_by_line": True, **XLA}
         argv, dump = runs.flags(tiny_bert, protein_file, tmp_path / str(passes), **options), tmp_path / f"dump{passes}"
-        isolated(watch_steps, argv, env={"XLA_FLAGS": f"--xla_dump_to={dump}"})
+        watched[passes] = isolated(watch_steps, argv, env={"XLA_FLAGS": f"--xla_dump_to={dump}"})
         # In instructions, because torch_xla's own count takes a staged call for one.
         largest[passes] = max(path.read_text().count(" = ") for path in dump.glob("*.before_optimizations.txt"))
         assert runs.results(tmp_path / str(passes))["recompilations"] == 0

@@ -1,8 +1,9 @@
 """Traces a function once, and calls the result as a single operation in every later graph.
 
-torch_xla traces each step anew, which takes the host longer than a TPU takes to run it. The compiler inlines the
-call, so the device's work is the same. These private calls are those of `torch_xla.experimental.scan`; its
-`assume_pure` needs jax for a backward pass. tests/training/test_staging.py holds them to what is assumed here.
+torch_xla traces each step anew, which can take the host longer than the compiler's estimate for the step on a TPU.
+The compiler inlines the call, so the device's work is the same. These private calls are those of
+`torch_xla.experimental.scan`; `assume_pure`, which does this job, needs jax for a backward pass.
+tests/training/test_staging.py holds them to what is assumed here.
 """
 
 import gc
